@@ -1,0 +1,26 @@
+# The settings of the single-file IMPALA script that this project replaces.
+network: nature
+lstm: true
+length: 20
+batch_size: 2
+envs_per_actor: 1
+gamma: 0.99
+entropy_cost: 0.00025
+baseline_cost: 0.5
+max_grad_norm: 0
+clip_rewards: true
+
+optimizer: rmsprop
+lr: 4.8e-4
+lr_schedule: constant
+decay: 0.99
+momentum: 0
+epsilon: 0.1
+
+vtrace_lambda: 1
+replay_ratio: 0
+ratio_clip: 0
+normalize_observations: false
+normalize_features: false
+normalize_advantages: false
+normalize_values: false

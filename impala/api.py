@@ -1,0 +1,38 @@
+"""Training from Python."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from impala.errors import InputError
+from impala.runtime.processes import exit_if_importing_main
+
+if TYPE_CHECKING:
+    from impala.runtime.training import Result
+
+
+def train(
+    *,
+    config: str | os.PathLike[str] | None = None,
+    callback: Callable[[dict[str, Any]], Any] | None = None,
+    **settings: Any,
+) -> "Result":
+    """Train, or resume. The keywords are the command line's flags.
+
+    Args:
+        config: a YAML file, or the name of a preset.
+        callback: called with each progress row of metrics.jsonl; returning False ends the run.
+        settings: `env` may also be a function that returns a Gymnasium environment, and `torso`
+            a class or function that builds a module from the shape of its input.
+
+    Raises:
+        InputError: for wrong settings, before any file is touched.
+        RunError: for a failure while running.
+        KeyboardInterrupt: after SIGINT or SIGTERM, once the checkpoint is saved.
+    """
+    exit_if_importing_main()
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function, not {callback!r}")
+    from impala.runtime.training import run_training
+
+    return run_training(settings, None if config is None else os.fspath(config), callback)

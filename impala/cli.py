@@ -1,0 +1,80 @@
+"""The command line: flags in, one call out, and an exit status for each way to end."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+from impala.api import train
+from impala.errors import InputError, Interrupted, RunError, did_you_mean
+
+_TOOLS = {"eval": "evaluate", "plot": "plot", "export": "export", "bench": "bench"}
+_DESCRIPTION = """Train an agent, or resume its training.
+
+Other commands, each with its own --help:
+  eval     score a checkpoint, film it or watch it
+  plot     draw learning curves
+  export   write the policy as ONNX
+  bench    measure this machine and suggest sizes
+
+A flag beats the config file, which beats a resumed checkpoint, which beats the [defaults]."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
+    if command not in ("train", *_TOOLS):
+        hint = did_you_mean(command, ("train", *_TOOLS)) or "; see --help"
+        raise InputError(f"unknown command {command!r}{hint}")
+    program = "python main.py" if sys.argv[0].endswith("main.py") else "impala"
+
+    # An exception raised inside PyTorch's import can be swallowed or end in an abort.
+    _on_signals(lambda number, frame: os._exit(128 + number))
+    module = f"impala.tools.{_TOOLS[command]}" if command in _TOOLS else "impala.runtime.training"
+    tool = importlib.import_module(module)
+    from impala.settings.fields import parse_all, settings_of
+    from impala.settings.flags import parse_flags
+
+    if command == "train":
+        # Until training listens for signals itself, there is nothing to save or to clean up.
+        train(**parse_flags(arguments, _training_sections(), f"{program} [train]", _DESCRIPTION))
+    else:
+        flags = parse_flags(arguments, [tool.Options], f"{program} {command}", tool.__doc__ or "")
+        _on_signals(_interrupt)
+        tool.main(tool.Options(**parse_all(flags, settings_of(tool.Options), "")))
+
+
+def _training_sections() -> list[type]:
+    from impala.agents import ALGORITHMS
+    from impala.runtime.config import SHARED_SECTIONS
+    from impala.settings.fields import setting
+
+    @dataclass(frozen=True)
+    class ConfigFile:
+        """Config file"""
+
+        config: str | None = setting(None, "A YAML file of settings, or a preset's name.")
+
+    return [ConfigFile, *SHARED_SECTIONS, *(algorithm.config for algorithm in ALGORITHMS.values())]
+
+
+def _on_signals(handler: "signal._HANDLER") -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise Interrupted(number)

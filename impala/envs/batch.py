@@ -1,0 +1,123 @@
+"""Several environments stepped together, each reset in the step that ends its episode."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from impala.envs.atari import Atari
+from impala.envs.config import EnvConfig, make_env
+from impala.envs.spaces import EnvSpec, Part
+from impala.errors import NonFiniteError
+from impala.seeding import Stream, derive_seed
+
+Observations = dict[str, np.ndarray]
+
+
+@dataclass
+class Outcome:
+    """What one step did in each environment. Every array is [B]."""
+
+    reward: np.ndarray
+    ended: np.ndarray  # the episode is over, for whatever reason
+    terminal: np.ndarray  # nothing may be bootstrapped: the episode terminated or a life was lost
+    episode_return: np.ndarray
+    episode_length: np.ndarray  # 0 where the episode goes on
+
+    @property
+    def cut_short(self) -> np.ndarray:
+        """Where a time limit alone ended the episode."""
+        return np.asarray(self.ended & ~self.terminal)
+
+
+def check_observation(part: Part, value: Any) -> np.ndarray:
+    """One part of an observation as an array, if it is what its space promised."""
+    array = np.asarray(value)
+    if array.shape != part.shape:
+        if array.size != math.prod(part.shape) or array.ndim > 1:
+            raise ValueError(f"{part.name} has shape {array.shape}; its space says {part.shape}")
+        array = array.reshape(part.shape)
+    # Compared with the largest float32, since a larger float64 would turn infinite later.
+    if array.dtype.kind == "f" and not np.abs(array).max() <= np.finfo(np.float32).max:
+        raise NonFiniteError(f"the environment returned a non-finite {part.name} (NaN or inf)")
+    if part.counts:
+        choices = array.ravel() - part.starts
+        if ((choices < 0) | (choices >= part.counts)).any():
+            raise ValueError(f"{part.name} is {array}, which is outside its space")
+    return array
+
+
+def check_reward(value: Any) -> float:
+    reward = float(value.item() if isinstance(value, np.ndarray) else value)
+    if not abs(reward) < 3e38:
+        raise NonFiniteError(f"the environment returned a non-finite reward ({reward})")
+    return reward
+
+
+class EnvBatch:
+    """`observations` holds what each environment shows now, as one [B, ...] array a part.
+
+    Where a step ended an episode, that is already the first observation of the next, and
+    `final_observations` holds the last one of the old.
+    """
+
+    def __init__(
+        self, config: EnvConfig, spec: EnvSpec, count: int, seed: int, heartbeat: Callable[[], None]
+    ) -> None:
+        self.spec, self._heartbeat, self._has_lives = spec, heartbeat, config.is_atari
+        self.observations, self.final_observations = (
+            {part.name: np.zeros((count, *part.shape), part.dtype) for part in spec.parts}
+            for _ in range(2)
+        )
+        self._returns, self._lengths = [0.0] * count, [0] * count
+        self.envs: list[Any] = []
+        for index in range(count):
+            self.envs.append(make_env(config))
+            # Many environments pass their seed on to a generator that takes only 31 bits.
+            env_seed = derive_seed(seed, Stream.ENVIRONMENT, index) % 2**31
+            self._store(self.observations, index, self.envs[index].reset(seed=env_seed)[0])
+            heartbeat()
+
+    def _store(self, target: Observations, index: int, observation: Any) -> None:
+        for part in self.spec.parts:
+            target[part.name][index] = check_observation(part, part.pick(observation))
+
+    def step(self, samples: np.ndarray) -> Outcome:
+        count = len(self.envs)
+        kinds = (np.float32, np.bool_, np.bool_, np.float64, np.int64)
+        outcome = Outcome(*(np.zeros(count, kind) for kind in kinds))
+        for index, action in enumerate(self.spec.actions.for_env(samples)):
+            env = self.envs[index]
+            observation, reward, terminated, truncated, info = env.step(action)
+            outcome.reward[index] = reward = check_reward(reward)
+            outcome.terminal[index] = terminated or (self._has_lives and info["life_lost"])
+            self._returns[index] += reward
+            self._lengths[index] += 1
+            if terminated or truncated:
+                outcome.ended[index] = True
+                outcome.episode_return[index] = self._returns[index]
+                outcome.episode_length[index] = self._lengths[index]
+                self._returns[index], self._lengths[index] = 0.0, 0
+                self._store(self.final_observations, index, observation)
+                observation, _ = env.reset()
+            self._store(self.observations, index, observation)
+            self._heartbeat()
+        return outcome
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None where the environments cannot save their state."""
+        if not isinstance(self.envs[0], Atari):
+            return None
+        games = [env.state_dict() for env in self.envs]
+        return {"games": games, "returns": list(self._returns), "lengths": list(self._lengths)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._returns, self._lengths = list(state["returns"]), list(state["lengths"])
+        for index, (env, game) in enumerate(zip(self.envs, state["games"], strict=True)):
+            self._store(self.observations, index, env.load_state_dict(game))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()

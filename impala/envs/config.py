@@ -1,0 +1,123 @@
+"""Which environment a run uses, and how one is built."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+
+from impala.envs import atari
+from impala.envs.spaces import EnvSpec, describe
+from impala.errors import InputError, did_you_mean, one_line
+from impala.settings.fields import setting
+from impala.user_code import find_code, import_user_module
+
+ON_ATARI, OFF_ATARI = ("atari", True), ("atari", False)
+
+_ATARI_ID = re.compile(
+    r"(?:ale_py:)?(?:ALE/(?P<new>\w+)-v5|(?:MultiFrame)?(?P<old>\w+?)(?:NoFrameskip|Deterministic)?-v[04])"
+)
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """Environment"""
+
+    game_name: str = setting(
+        "breakout", "Atari game, in any spelling: space_invaders, SpaceInvaders.",
+        fixed=True, needs=ON_ATARI,
+    )  # fmt: skip
+    env: str | None = setting(
+        None, "Gymnasium id, module:Id, or module:factory() for a function of your own.",
+        aliases=("e", "env_name"), fixed=True, code_suffix="()",
+    )  # fmt: skip
+    env_kwargs: dict[str, Any] = setting(
+        {}, "Keyword arguments for the environment, as YAML or JSON.", needs=OFF_ATARI
+    )
+    drop_observations: tuple[str, ...] = setting(
+        (), "Parts of a Dict or Tuple observation to leave out, such as mission,goal.text.",
+        fixed=True, needs=OFF_ATARI,
+    )  # fmt: skip
+    sticky_actions: float = setting(
+        0.0, "Chance that a frame repeats the previous action.", low=0, high=1, needs=ON_ATARI
+    )
+    full_action_space: bool = setting(
+        False, "All 18 actions instead of the game's own set.", fixed=True, needs=ON_ATARI
+    )
+
+    @property
+    def is_atari(self) -> bool:
+        return self.env is None
+
+    @property
+    def name(self) -> str:
+        return str(self.env or self.game_name)
+
+    @property
+    def frames_per_step(self) -> int:
+        return atari.FRAME_SKIP if self.is_atari else 1
+
+
+def atari_settings(env_id: str) -> dict[str, Any] | None:
+    """The game and sticky actions that an Atari id implies; None for any other id."""
+    match = _ATARI_ID.fullmatch(env_id)
+    if match is None:
+        return None
+    if match["new"]:
+        return {"game_name": atari.find_game(match["new"]), "sticky_actions": 0.25}
+    registered = gym.registry.get(env_id)
+    if registered and "ale_py" not in str(registered.entry_point):
+        return None
+    try:
+        game = atari.find_game(match["old"])
+    except InputError:
+        return None
+    return {"game_name": game, "sticky_actions": 0.25 if env_id.endswith("0") else 0.0}
+
+
+def make_env(config: EnvConfig, render: bool = False) -> gym.Env[Any, Any]:
+    """One environment. With `render`, its `render()` returns pictures if it has any."""
+    if config.env is None:
+        return atari.Atari(config.game_name, config.sticky_actions, config.full_action_space)
+    if config.env.endswith("()"):
+        env = find_code(config.env, gym.Env, "env")(**config.env_kwargs)
+        if not isinstance(env, gym.Env):
+            raise InputError(f"{config.env} returned a {type(env).__name__}, not a gymnasium.Env")
+        if render and env.render_mode is None and _can_draw(env):
+            env.unwrapped.render_mode = "rgb_array"
+        return env
+    module, _, env_id = config.env.rpartition(":")
+    if module:
+        import_user_module(module)
+    # EnvBatch checks what matters; Gymnasium's checker would repeat its warnings in each actor.
+    kwargs: dict[str, Any] = {"disable_env_checker": True, **config.env_kwargs}
+    try:
+        env = gym.make(env_id, **kwargs)
+    except gym.error.UnregisteredEnv:
+        hint = did_you_mean(env_id, gym.registry) or "; if a package registers it, use module:Id"
+        raise InputError(f"unknown environment {env_id!r}{hint}") from None
+    if render and _can_draw(env):
+        env.close()
+        kwargs["render_mode"] = "rgb_array"
+        env = gym.make(env_id, **kwargs)
+    return env
+
+
+def _can_draw(env: gym.Env[Any, Any]) -> bool:
+    return "rgb_array" in env.metadata.get("render_modes", ())
+
+
+def open_env(config: EnvConfig, render: bool = False) -> gym.Env[Any, Any]:
+    """As `make_env`, at the start of a command, when a failure is the user's input."""
+    try:
+        return make_env(config, render)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot create {config.name} ({one_line(error)})") from error
+
+
+def inspect_env(config: EnvConfig) -> EnvSpec:
+    with contextlib.closing(open_env(config)) as env:
+        return describe(env.observation_space, env.action_space, config.drop_observations)

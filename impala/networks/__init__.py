@@ -1,0 +1,1 @@
+"""Torsos, the recurrent core, action distributions and heads."""

@@ -1,0 +1,139 @@
+"""From the raw arrays of any observation to one feature vector."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from impala.envs.spaces import Part
+from impala.errors import InputError, one_line
+from impala.networks import torsos
+from impala.networks.config import NetworkConfig
+from impala.networks.normalizers import Centre, Normalizer
+from impala.user_code import find_code
+
+_PIXEL_FLOOR = 5 / 255  # of a pixel's range
+_IMAGES_SAMPLED = 8  # of each batch, for the statistics
+
+
+class OneHot(nn.Module):
+    """[N, K] choices as K one-hot vectors, side by side."""
+
+    offsets: Tensor
+
+    def __init__(self, counts: tuple[int, ...], starts: tuple[int, ...] | None = None) -> None:
+        super().__init__()
+        self.width = sum(counts)
+        offsets = torch.tensor((0, *counts[:-1])).cumsum(0) - torch.tensor(starts or (0,))
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, choices: Tensor) -> Tensor:
+        zeros = torch.zeros(choices.shape[0], self.width, device=choices.device)
+        return zeros.scatter(1, choices + self.offsets, 1.0)
+
+
+class _Input(nn.Module):
+    """One part of the observation as floats: [N, C, H, W] for an image, else [N, size]."""
+
+    def __init__(self, part: Part, normalize: bool) -> None:
+        super().__init__()
+        self.part, self.is_image = part, part.kind == "image"
+        size = sum(part.counts) or math.prod(part.shape)
+        self.shape: tuple[int, ...] = part.image_shape if self.is_image else (size,)
+        self.one_hot = OneHot(part.counts, part.starts) if part.counts else None
+        floor = part.scale * _PIXEL_FLOOR if self.is_image else 1e-4
+        self.normalizer = None
+        if normalize and not part.counts:
+            self.normalizer = Normalizer(part.shape, floor, first_gain=1 / part.scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.one_hot is not None:
+            return self.one_hot.forward(x.reshape(x.shape[0], -1))
+        x = x.float() / self.part.scale if self.normalizer is None else self.normalizer(x)
+        if not self.is_image:
+            return x.reshape(x.shape[0], -1)
+        if x.dim() == 3:
+            return x.unsqueeze(1)
+        if x.dim() == 5:
+            return x.permute(0, 1, 4, 2, 3).flatten(1, 2)
+        return x if self.part.channels_first else x.permute(0, 3, 1, 2)
+
+
+class Encoder(nn.Module):
+    """Each image gets a torso of its own; all other parts are joined and share an MLP."""
+
+    def __init__(self, parts: tuple[Part, ...], config: NetworkConfig) -> None:
+        super().__init__()
+        inputs = [_Input(part, config.normalize_observations) for part in parts]
+        self._inputs, self.inputs = inputs, nn.ModuleList(inputs)
+        shapes = {item.part.name: item.shape for item in inputs if item.is_image}
+        if config.network not in (None, "mlp") and not shapes:
+            raise InputError(f"--network {config.network} needs an image observation; use mlp")
+        if size := sum(item.shape[0] for item in inputs if not item.is_image):
+            shapes["vector"] = (size,)
+
+        self._own_torso = config.torso is not None
+        try:
+            self.torsos = nn.ModuleList(_build_torsos(shapes, config)).eval()
+            with torch.no_grad():
+                features = self._apply_torsos({k: torch.zeros(2, *s) for k, s in shapes.items()})
+        except Exception as error:
+            if isinstance(error, InputError) or not self._own_torso:
+                raise
+            raise InputError(
+                f"torso {config.torso} fails on {shapes} ({one_line(error)})"
+            ) from error
+        if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
+            raise InputError(
+                f"torso {config.torso} must return a tensor of shape [batch, features]"
+            )
+        self.size = features.shape[1]
+
+    def forward(self, observations: Mapping[str, Tensor]) -> Tensor:
+        inputs, vectors = {}, []
+        for item in self._inputs:
+            x = item(observations[item.part.name])
+            if item.is_image:
+                inputs[item.part.name] = x
+            else:
+                vectors.append(x)
+        if vectors:
+            inputs["vector"] = _join(vectors)
+        return self._apply_torsos(inputs)
+
+    def _apply_torsos(self, inputs: dict[str, Tensor]) -> Tensor:
+        if self._own_torso and len(inputs) > 1:
+            return _join([self.torsos[0](inputs)])
+        return _join([torso(x) for torso, x in zip(self.torsos, inputs.values(), strict=True)])
+
+    @torch.no_grad()
+    def update_input_statistics(self, observations: Mapping[str, Tensor]) -> None:
+        """Learn from [T, B, ...] observations. Neighbouring images are alike, so a few do."""
+        for item in self._inputs:
+            if item.normalizer is not None:
+                x = observations[item.part.name]
+                item.normalizer.update(
+                    x[-1, :_IMAGES_SAMPLED] if item.is_image else x.flatten(0, 1)
+                )
+
+    def update_feature_statistics(self) -> None:
+        for module in self.torsos.modules():
+            if isinstance(module, Centre):
+                module.update()
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, 1)
+
+
+def _build_torsos(shapes: dict[str, tuple[int, ...]], config: NetworkConfig) -> list[nn.Module]:
+    if config.torso is not None:
+        build = find_code(config.torso, nn.Module, "torso")
+        return [build(shapes if len(shapes) > 1 else next(iter(shapes.values())))]
+    return [
+        torsos.mlp(math.prod(shape))
+        if len(shape) == 1 or config.network == "mlp"
+        else torsos.convolutional(config.network or "shallow", shape, config.normalize_features)
+        for shape in shapes.values()
+    ]

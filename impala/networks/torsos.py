@@ -1,0 +1,94 @@
+"""The published torsos. Each maps [N, ...] floats to [N, features]."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from impala.networks.normalizers import Centre
+
+# (channels, kernel, stride) of each convolution, and the units after them.
+_CONVOLUTIONS = {
+    "shallow": ([(16, 8, 4), (32, 4, 2)], 256),
+    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
+}
+_SMALLEST_SIDE = 36  # for those kernels
+_LARGEST_SIDE = 128
+_MLP_UNITS = 128
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.second(self.first(x.relu()).relu_())
+        return x + change
+
+
+class _FlattenPixels(nn.Module):
+    """Flattens in the order that channels_last has in memory, which needs no copy."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+def initialise(layer: nn.Conv2d | nn.Linear, gain: float) -> None:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+def _initialised(layers: list[nn.Module], gain: float = math.sqrt(2)) -> nn.Sequential:
+    torso = nn.Sequential(*layers)
+    for layer in torso.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            initialise(layer, gain)
+    return torso
+
+
+def mlp(inputs: int) -> nn.Sequential:
+    first, second = nn.Linear(inputs, _MLP_UNITS), nn.Linear(_MLP_UNITS, _MLP_UNITS)
+    return _initialised([nn.Flatten(), first, nn.Tanh(), second, nn.Tanh()])
+
+
+def convolutional(name: str, shape: tuple[int, ...], normalize_features: bool) -> nn.Sequential:
+    channels, *sides = shape
+    layers: list[nn.Module] = []
+    shrink = (math.ceil(sides[0] / _LARGEST_SIDE), math.ceil(sides[1] / _LARGEST_SIDE))
+    if max(shrink) > 1:
+        layers.append(nn.AvgPool2d(shrink))
+
+    if name == "resnet":
+        units = 256
+        for width in (16, 32, 32):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [_Residual(width), _Residual(width)]
+            channels = width
+        layers.append(nn.ReLU())
+    else:
+        convolutions, units = _CONVOLUTIONS[name]
+        for depth, (width, kernel, stride) in enumerate(convolutions):
+            if min(sides) >= _SMALLEST_SIDE:
+                layers.append(nn.Conv2d(channels, width, kernel, stride))
+            else:
+                stride = 2 if max(sides) >> depth > 8 else 1
+                layers.append(nn.Conv2d(channels, width, 3, stride, padding=1))
+            layers.append(nn.ReLU(inplace=True))
+            channels = width
+
+    layers.append(_FlattenPixels())
+    with torch.no_grad():
+        size = nn.Sequential(*layers)(torch.zeros(1, *shape)).shape[1]
+    if normalize_features:
+        layers += [
+            Centre(size),
+            nn.Linear(size, units),
+            nn.LayerNorm(units, elementwise_affine=False),
+        ]
+    else:
+        layers.append(nn.Linear(size, units))
+    # At the usual gain each residual block would double the activations' variance.
+    return _initialised([*layers, nn.ReLU()], 1.0 if name == "resnet" else math.sqrt(2))

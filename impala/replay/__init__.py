@@ -1,0 +1,1 @@
+"""Storage for experience that is learned from more than once."""

@@ -1,0 +1,118 @@
+"""Reading and atomically writing checkpoints. docs/checkpoints.md describes the format."""
+
+import contextlib
+import io
+import os
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from impala.agents import ALGORITHMS
+from impala.arrays import map_tensors
+from impala.errors import InputError, NonFiniteError, one_line
+
+FORMAT_VERSION = 1
+
+_REQUIRED = {
+    "algorithm": str,
+    "config": dict,
+    "step": int,
+    "network": dict,
+    "env_spec": dict,
+    "learner": dict,
+    "metrics": dict,
+    "run": dict,
+}
+
+
+def best_path(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.best{path.suffix}")
+
+
+def to_bytes(data: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(data, buffer)
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def encode(checkpoint: dict[str, Any]) -> bytes:
+    def finite_on_cpu(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise NonFiniteError("the weights or the optimiser became non-finite; try a lower --lr")
+        return tensor.detach().cpu()
+
+    return to_bytes({"format_version": FORMAT_VERSION, **map_tensors(finite_on_cpu, checkpoint)})
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whatever happens, `path` holds either its old bytes or all the new ones."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"checkpoint {path} is not a file")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read checkpoint {path}: {error.strerror}") from None
+    try:
+        # PyTorch does not verify the archive's checksums itself.
+        damaged = zipfile.ZipFile(io.BytesIO(data)).testzip() is not None
+    except Exception:
+        damaged = True
+    if damaged:
+        hint = f"; {best_path(path).name} may be whole" if best_path(path).exists() else ""
+        raise InputError(f"{path} is truncated, damaged or not a checkpoint{hint}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            checkpoint = from_bytes(data)
+    except Exception:
+        checkpoint = None
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is from a newer release (format version {version}; this one reads "
+            f"{FORMAT_VERSION}), so upgrade to open it"
+        )
+    if not isinstance(version, int) or not all(
+        isinstance(checkpoint.get(key), kind) for key, kind in _REQUIRED.items()
+    ):
+        raise InputError(f"{path} is not a checkpoint of this program")
+    if checkpoint["algorithm"] not in ALGORITHMS:
+        raise InputError(f"{path} is of an unknown algorithm, {checkpoint['algorithm']!r}")
+    return checkpoint  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def reading_contents() -> Iterator[None]:
+    """Report a checkpoint whose parts do not fit as wrong input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(f"the checkpoint does not fit this run ({one_line(error)})") from error

@@ -1,0 +1,113 @@
+"""The settings of a run as such, and the bundle of all its settings."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from impala.agents import ALGORITHMS
+from impala.agents.contracts import Algorithm
+from impala.envs.config import EnvConfig
+from impala.machine import usable_cores
+from impala.networks.config import NetworkConfig
+from impala.settings.fields import Setting, setting, settings_of
+
+
+def _default_actors(run: dict[str, Any]) -> int:
+    """A learner on the CPU has about as much to do as all its actors."""
+    cores = usable_cores()
+    return min(cores, max(2, min(32, cores - 1) if run["cuda"] else min(8, cores // 2)))
+
+
+def _default_learner_threads(run: dict[str, Any]) -> int:
+    if run["cuda"] or run["deterministic"] or not run["atari"]:
+        return 1
+    return max(1, min(8, usable_cores() - int(run["actors"])))
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Run"""
+
+    algorithm: str = setting(
+        "impala", "What to train.", choices=tuple(ALGORITHMS), aliases=("a",), fixed=True
+    )
+    seed: int = setting(123, "Every random stream derives from it.", low=0)
+    total_steps: int = setting(
+        80_000_000, "Stop after this many steps, counted across resumes.", low=1
+    )
+    max_seconds: float | None = setting(
+        None, "Stop after this long in this invocation.", above=0, inherited=False
+    )
+    target_score: float | None = setting(
+        None, "Stop when the mean of the last 20 episodes reaches this.", inherited=False
+    )
+    deterministic: bool = setting(False, "The same seed and settings give the same weights.")
+    device: str = setting("auto", "The learner's: auto, cpu, cuda or cuda:N.", inherited=False)
+    actor_device: str = setting(
+        "cpu", "Where the actors run the network.", aliases=("d", "actordevice"), inherited=False
+    )
+    actors: int = setting(
+        None, "Actor processes; 0 runs everything in one. The default follows the usable cores.",
+        low=0, high=1024, derive=_default_actors, inherited=False,
+    )  # fmt: skip
+    envs_per_actor: int = setting(8, "Environments that share an actor's forward pass.", low=1)
+    learner_threads: int = setting(
+        None, "The default on Atari is the cores that the actors leave, at most 8; otherwise 1.",
+        low=1, high=1024, derive=_default_learner_threads, inherited=False,
+    )  # fmt: skip
+    actor_timeout: float = setting(
+        30.0, "Replace an actor whose environment does not answer for this many seconds.", above=0
+    )
+    save_path: str = setting("checkpoint.pt", "Where the checkpoint goes.", inherited=False)
+    load_path: str | None = setting(
+        None,
+        "The checkpoint to resume. The default is the save path, if it exists.",
+        inherited=False,
+    )
+    logdir: str | None = setting(
+        None, "Where the logs go. The default is the resumed run's folder, or a new one in runs/.",
+        aliases=("out_log",), inherited=False,
+    )  # fmt: skip
+    checkpoint_seconds: float = setting(60.0, "Time between checkpoints.", above=0)
+    log_seconds: float = setting(5.0, "Time between progress rows.", above=0, high=8)
+    eval_every: int = setting(0, "Steps between evaluations in the background; 0 is off.", low=0)
+    eval_episodes: int = setting(3, "Episodes in each of those evaluations.", low=1)
+
+
+SHARED_SECTIONS = (RunConfig, EnvConfig, NetworkConfig)
+
+
+def all_settings() -> dict[str, Setting]:
+    return settings_of(*SHARED_SECTIONS, *(algorithm.config for algorithm in ALGORITHMS.values()))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`values` is the flat form that config.yaml and the checkpoint hold: all that apply."""
+
+    run: RunConfig
+    env: EnvConfig
+    network: NetworkConfig
+    agent: Any
+    values: dict[str, Any]
+
+    @staticmethod
+    def from_values(values: dict[str, Any]) -> "Settings":
+        run, env, network, agent = (
+            section(
+                **{f.name: values[f.name] for f in dataclasses.fields(section) if f.name in values}
+            )
+            for section in (*SHARED_SECTIONS, ALGORITHMS[values["algorithm"]].config)
+        )
+        return Settings(run, env, network, agent, values)
+
+    def updated(self, **values: Any) -> "Settings":
+        return Settings.from_values(self.values | values)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return ALGORITHMS[self.run.algorithm]
+
+    def plain_values(self) -> dict[str, Any]:
+        """`values` with a user's code reduced to its name."""
+        return {name: str(v) if isinstance(v, str) else v for name, v in self.values.items()}

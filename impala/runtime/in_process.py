@@ -1,0 +1,51 @@
+"""`--actors 0`: the launcher's stand-in, which plays in the learner's process, for a debugger."""
+
+from typing import Any
+
+from impala.arrays import Arrays, Chunk, Layout, allocate, copy_arrays
+from impala.runtime.actor_loop import Player
+from impala.runtime.job import Job
+from impala.runtime.signals import StopSignal
+from impala.seeding import Stream, derive_seed
+
+
+class InProcessActor:
+    restarts = 0
+
+    def __init__(
+        self, job: Job, layout: Layout, weights: Arrays, step: int, version: int, stop: StopSignal
+    ) -> None:
+        self._job, self._weights, self._version, self._stop = job, weights, version, stop
+        self._seed = derive_seed(job.settings.run.seed, Stream.ACTOR, 0, step, 0, 0)
+        self._slot = allocate(layout)
+        self._player: Player | None = None
+        self._state = b""
+
+    def publish(self, version: int) -> None:
+        self._version = version
+
+    def receive(self, timeout: float) -> Chunk | None:
+        # An environment may take any time, and nothing that a checkpoint holds changes in here.
+        with self._stop.interrupting():
+            if self._player is None:
+                self._player = Player(self._job, self._seed, self._state, heartbeat=lambda: None)
+            copy_arrays(self._player.weights, self._weights)
+            self._player.actor.fill(self._slot)
+        return Chunk(self._slot, 0, self._version)
+
+    def release(self, chunk: Chunk) -> None:
+        if self._player is not None and self._job.settings.run.deterministic:
+            self._state = self._player.save()
+
+    def seconds_waited(self) -> float:
+        return 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self._state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state["state"]
+
+    def close(self) -> None:
+        if self._player is not None:
+            self._player.envs.close()

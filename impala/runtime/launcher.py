@@ -1,0 +1,162 @@
+"""Spawns the actors, connects them to the learner, and replaces those that are lost."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+import torch
+
+from impala.arrays import Arrays, Chunk, Layout, layout_of
+from impala.console import say
+from impala.errors import InputError, NonFiniteError
+from impala.runtime import processes
+from impala.runtime.actor_loop import actor_loop
+from impala.runtime.job import Job
+from impala.runtime.supervision import Health
+from impala.seeding import Stream, derive_seed
+from impala.transport.parameter_server import ParameterServer
+from impala.transport.queue import SharedQueue
+from impala.transport.shared_file import SharedFile
+
+_CHECK_SECONDS = 0.1
+_LONGEST_TICK = 1.0  # a longer gap between checks is the launcher's own absence
+
+
+@dataclass
+class _Seat:
+    """The place of one actor, which outlasts its processes."""
+
+    health: Health
+    state_file: SharedFile | None
+    state: bytes = b""  # after its last chunk that the learner took
+    chunks: int = 0
+    process: BaseProcess | None = None
+
+
+class Launcher:
+    """The learner's source of chunks, from actor processes.
+
+    `weights` are views of the learner's network. In a deterministic run the actors take turns,
+    and each gets, on its own page, the weights as they stood when its last chunk was taken.
+    """
+
+    def __init__(self, job: Job, layout: Layout, weights: Arrays, step: int, version: int) -> None:
+        run = self._run = job.settings.run
+        self._weights, self._version, self._first_step = weights, version, step
+        self._restores_games = job.settings.env.is_atari
+        self._job_file = SharedFile()
+        self._job_file.write(job.pack())
+        self._queue = SharedQueue(layout, run.actors)
+        self._server = ParameterServer(layout_of(weights), run.actors if run.deterministic else 2)
+        for page in range(run.actors if run.deterministic else 1):
+            self._server.publish(weights, version, page)
+        self._seats = [
+            _Seat(
+                Health(f"actor {i}", run.actor_timeout), SharedFile() if run.deterministic else None
+            )
+            for i in range(run.actors)
+        ]
+        self._turn = 0
+        self._checked = time.monotonic()
+        self.restarts = 0
+
+    def publish(self, version: int) -> None:
+        self._version = version
+        if not self._run.deterministic:
+            self._server.publish(self._weights, version)
+
+    def receive(self, timeout: float) -> Chunk | None:
+        self._supervise()
+        return self._queue.get(timeout, self._turn if self._run.deterministic else None)
+
+    def release(self, chunk: Chunk) -> None:
+        seat = self._seats[chunk.actor]
+        seat.chunks += 1
+        seat.health.delivered()
+        if seat.state_file is not None:
+            seat.state = seat.state_file.read()
+            self._server.publish(self._weights, self._version, page=chunk.actor)
+            self._turn = (self._turn + 1) % len(self._seats)
+        self._queue.release(chunk.actor)
+
+    def seconds_waited(self) -> float:
+        return self._queue.seconds_waited()
+
+    def _start(self, index: int) -> None:
+        seat, run = self._seats[index], self._run
+        # When a kill happens must not matter to a deterministic run.
+        attempt = 0 if run.deterministic else self.restarts
+        seed = derive_seed(run.seed, Stream.ACTOR, index, self._first_step, seat.chunks, attempt)
+        if seat.state_file is not None:
+            seat.state_file.write(seat.state)
+        seat.health.begin(self._queue.heartbeats(index))
+        page = index if run.deterministic else None
+        with contextlib.closing(self._queue.connect(index)) as writer:
+            arguments = (self._job_file, seed, writer, self._server, page, seat.state_file)
+            seat.process = processes.spawn(actor_loop, *arguments, name=f"actor {index}")
+
+    def _supervise(self) -> None:
+        elapsed = time.monotonic() - self._checked
+        if elapsed < _CHECK_SECONDS:
+            return
+        self._checked += elapsed
+        for index, seat in enumerate(self._seats):
+            if seat.process is None:
+                self._start(index)
+            elif reason := self._examine(index, seat.process, min(elapsed, _LONGEST_TICK)):
+                if self._run.deterministic and not self._restores_games:
+                    reason += (
+                        "\nIts episodes start anew, so this run will differ from an unbroken one."
+                    )
+                say(f"Replacing actor {index} (pid {seat.process.pid}), which {reason}")
+                process, seat.process = seat.process, None
+                processes.end(process)
+                self._queue.disconnect(index)
+                self.restarts += 1
+
+    def _examine(self, index: int, process: BaseProcess, seconds: float) -> str | None:
+        """Why this actor must be replaced, if it must."""
+        health, status = self._seats[index].health, process.exitcode
+        if status is not None:
+            self._queue.poll(0)  # for its last words
+        report = self._queue.reports.get(index)
+        if report and report["fatal"]:
+            raise NonFiniteError(f"actor {index}: {report['error']}")
+        if status == processes.MISSING_GUARD_STATUS:
+            raise InputError(processes.MISSING_GUARD)
+        if report or status is not None:
+            return health.died(status or 0, report["error"] if report else None)
+        stopped = False
+        with contextlib.suppress(psutil.Error):
+            stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+        beats, waiting = self._queue.heartbeats(index), self._queue.is_full(index)
+        return health.observe(seconds, beats, waiting, stopped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What each actor needs to play its next chunk again. Only for a deterministic run."""
+        seats = []
+        for index, seat in enumerate(self._seats):
+            weights = {name: torch.empty_like(x, device="cpu") for name, x in self._weights.items()}
+            version = self._server.fetch(weights, index)
+            seats.append({"state": seat.state, "weights": weights, "version": version})
+        return {"turn": self._turn, "seats": seats}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._turn = state["turn"]
+        for index, (seat, saved) in enumerate(zip(self._seats, state["seats"], strict=True)):
+            seat.state = saved["state"]
+            self._server.publish(saved["weights"], saved["version"], index)
+
+    def close(self) -> None:
+        self._queue.close()
+        deadline = time.monotonic() + 2  # time for the environments to close
+        for seat in self._seats:
+            if seat.process is not None:
+                processes.end(seat.process, max(0, deadline - time.monotonic()))
+            if seat.state_file is not None:
+                seat.state_file.close()
+        self._server.close()
+        self._job_file.close()

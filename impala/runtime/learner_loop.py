@@ -1,0 +1,121 @@
+"""The learner's loop: take a chunk, update, publish; log and save on the side."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from impala.agents.contracts import Learner
+from impala.arrays import Chunk
+from impala.runtime.config import RunConfig
+from impala.runtime.evaluator import Evaluator
+from impala.runtime.logs import Logs, Row
+from impala.runtime.metrics import Metrics
+from impala.runtime.progress import Progress
+from impala.runtime.signals import StopSignal
+
+Callback = Callable[[Row], Any]
+
+_WAIT_SECONDS = 0.1
+
+
+class Actors(Protocol):
+    """Where chunks come from and weights go: a `Launcher` or an `InProcessActor`."""
+
+    restarts: int
+
+    def receive(self, timeout: float) -> Chunk | None: ...
+    def release(self, chunk: Chunk) -> None: ...
+    def publish(self, version: int) -> None: ...
+    def seconds_waited(self) -> float: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def close(self) -> None: ...
+
+
+class LearnerLoop:
+    """Between two turns the whole run is consistent, so it can be saved or stopped there."""
+
+    def __init__(
+        self,
+        run: RunConfig,
+        learner: Learner,
+        actors: Actors,
+        metrics: Metrics,
+        logs: Logs,
+        evaluator: Evaluator,
+        callback: Callback | None,
+    ) -> None:
+        self._run, self._learner, self._actors, self._metrics = run, learner, actors, metrics
+        self._logs, self._evaluator, self._callback = logs, evaluator, callback
+        self._progress = Progress(run, metrics.step)
+        self.consistent = True  # False if the loop was left in the middle of a change
+
+    def run(self, stop: StopSignal, save: Callable[[], None]) -> str:
+        """Train until a limit is reached, and return that limit's name."""
+        run, metrics = self._run, self._metrics
+        metrics.start_clock()
+        logged = saved = time.monotonic()
+        while not (reason := self._reason_to_stop()):
+            stop.check()
+            if self._learner.ready():
+                self._update()
+            else:
+                self._receive()
+            self._evaluator.tend(metrics, self._logs)
+            if time.monotonic() - logged >= run.log_seconds:
+                row, logged = self._log_progress(), time.monotonic()
+                answer = self._callback(row) if self._callback else None
+                if answer is not None and not answer:
+                    return "callback"
+            if time.monotonic() - saved >= run.checkpoint_seconds:
+                self._logs.flush()
+                save()
+                saved = time.monotonic()
+        return reason
+
+    def _update(self) -> None:
+        self.consistent = False
+        self._metrics.count_update(self._learner.update(self._metrics.step))
+        self._actors.publish(self._learner.updates)
+        self.consistent = True
+
+    def _receive(self) -> None:
+        started = time.monotonic()
+        chunk = self._actors.receive(_WAIT_SECONDS)
+        self._metrics.learner_waited += time.monotonic() - started
+        if chunk is None:
+            return
+        self.consistent = False
+        self._learner.add(chunk)
+        episodes = self._metrics.count_chunk(chunk)
+        self._actors.release(chunk)
+        self.consistent = True
+        for row in episodes:
+            self._logs.write(row)
+        self._logs.flush()
+
+    def _reason_to_stop(self) -> str | None:
+        run, metrics = self._run, self._metrics
+        if run.target_score is not None and metrics.has_reached(run.target_score):
+            return "target_score"
+        if metrics.step >= run.total_steps and not self._learner.ready():
+            return "total_steps"
+        if run.max_seconds is not None and metrics.seconds_now >= run.max_seconds:
+            return "max_seconds"
+        return None
+
+    def _log_progress(self) -> Row:
+        actors = self._actors
+        row = self._metrics.progress_row(
+            self._learner.updates, actors.restarts, actors.seconds_waited()
+        )
+        self._logs.write(row)
+        self._logs.flush()
+        self._progress.show(row, self._metrics.seconds_now)
+        return row
+
+    def finish(self) -> Row:
+        """Write the last progress row."""
+        row = self._log_progress()
+        self._progress.close()
+        return row

@@ -1,0 +1,135 @@
+"""metrics.jsonl and the TensorBoard events, kept in step with the checkpoint."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from impala.console import say
+
+Row = dict[str, Any]
+
+METRICS = "metrics.jsonl"
+_MAX_PENDING_BYTES = 64 << 20
+_TAGS = {
+    "episode_return": "episode/return",
+    "episode_length": "episode/length",
+    "score": "episode/score",
+    "episodes": "episode/count",
+    "grad_norm": "loss/grad_norm",
+    "lr": "loss/lr",
+    "policy_lag": "policy/lag",
+}
+_SPEED = ("fps", "updates", "actor_restarts", "actor_wait", "learner_wait")
+
+
+def _tag(name: str) -> str:
+    if name.endswith("_loss"):
+        return f"loss/{name.removesuffix('_loss')}"
+    if name.startswith("eval_"):
+        return f"eval/{name.removeprefix('eval_')}"
+    return _TAGS.get(name) or f"{'speed' if name in _SPEED else 'policy'}/{name}"
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Every whole row. A line that a crash has torn is skipped."""
+    with path.open("rb") as file:
+        yield from filter(None, map(_parse_row, file))
+
+
+def _parse_row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    whole = line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int)
+    return row if whole else None
+
+
+def _set_aside_rows_after(step: int, path: Path) -> None:
+    """Move the rows of steps that the checkpoint does not hold to metrics.dropped.jsonl."""
+    with path.open("r+b") as file:
+        position = keep = 0
+        for line in file:
+            row, position = _parse_row(line), position + len(line)
+            if row and row["step"] > step:
+                break
+            keep = position if row else keep
+        file.seek(keep)
+        if dropped := file.read():
+            with path.with_suffix(".dropped.jsonl").open("ab") as aside:
+                aside.write(dropped.rstrip(b"\n") + b"\n")
+            file.truncate(keep)
+
+
+class _AppendFile:
+    """Holds back what a full disk refuses, so that training goes on and no record is torn."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("ab", buffering=0)
+        self._pending = bytearray()
+        self._failing = False
+
+    def write(self, record: bytes) -> None:
+        if len(self._pending) < _MAX_PENDING_BYTES:
+            self._pending += record
+
+    def flush(self) -> None:
+        try:
+            while self._pending:
+                del self._pending[: os.write(self._file.fileno(), self._pending)]
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                say(f"Cannot write {self._path} ({error.strerror}); training goes on.")
+            self._failing = True
+
+    def close(self) -> None:
+        self.flush()
+        self._file.close()
+
+
+class Logs:
+    def __init__(self, logdir: Path, step: int) -> None:
+        """Open the logs for a run that goes on from `step`."""
+        if (logdir / METRICS).exists():
+            _set_aside_rows_after(step, logdir / METRICS)
+        self._rows = _AppendFile(logdir / METRICS)
+        # TensorBoard reads the files in the order of their names.
+        self._events = _AppendFile(logdir / f"events.out.tfevents.{time.time():.6f}.impala")
+        self._records = RecordWriter(self._events)
+        self._event(file_version="brain.Event:2")
+        # This makes it forget the later steps of earlier files.
+        self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _event(self, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def write(self, row: Row) -> None:
+        self._rows.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+        values = [
+            Summary.Value(tag=_tag(name), simple_value=value)
+            for name, value in row.items()
+            if value is not None and name not in ("step", "frames", "seconds")
+        ]
+        self._event(step=row["step"], summary=Summary(value=values))
+
+    def write_image(self, tag: str, step: int, encoded: bytes, height: int, width: int) -> None:
+        image = Summary.Image(
+            height=height, width=width, colorspace=3, encoded_image_string=encoded
+        )
+        self._event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+
+    def flush(self) -> None:
+        self._rows.flush()
+        self._events.flush()
+
+    def close(self) -> None:
+        self._rows.close()
+        self._events.close()

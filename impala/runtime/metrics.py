@@ -1,0 +1,107 @@
+"""The counters of a run, and the rows that they turn into."""
+
+import statistics
+import time
+from collections import defaultdict, deque
+from typing import Any
+
+import numpy as np
+
+from impala.arrays import Chunk
+from impala.runtime.logs import Row
+
+SCORE_EPISODES = 20
+
+
+class Metrics:
+    def __init__(self, frames_per_step: int) -> None:
+        self._frames_per_step = frames_per_step
+        self.step = self.episodes = 0
+        self.returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self.learner_waited = 0.0
+        self._earlier_seconds, self._earlier_restarts, self._restarts = 0.0, 0, 0
+        self._figures: dict[str, list[float]] = defaultdict(list)
+        self._means: dict[str, float] = {}
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._started = time.monotonic()
+        self._at_last_row = np.array([self._started, self.step, 0.0, 0.0])
+
+    @property
+    def score(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    @property
+    def has_full_score(self) -> bool:
+        return len(self.returns) == SCORE_EPISODES
+
+    def has_reached(self, target: float) -> bool:
+        return self.has_full_score and statistics.fmean(self.returns) >= target
+
+    @property
+    def seconds_now(self) -> float:
+        """In this invocation."""
+        return time.monotonic() - self._started
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier_seconds + self.seconds_now
+
+    def row(self, step: int, **figures: Any) -> Row:
+        frames = step * self._frames_per_step
+        return {"step": step, "frames": frames, "seconds": round(self.seconds, 3), **figures}
+
+    def count_chunk(self, chunk: Chunk) -> list[Row]:
+        """A row for each finished episode, at a step of its own: TensorBoard keeps one a step."""
+        returns = chunk.arrays["episode_return"].numpy().ravel()
+        lengths = chunk.arrays["episode_length"].numpy().ravel()
+        rows = [
+            self.row(
+                self.step + i + 1, episode_return=float(returns[i]), episode_length=int(lengths[i])
+            )
+            for i in np.flatnonzero(lengths).tolist()
+        ]
+        self.returns.extend(row["episode_return"] for row in rows)
+        self.episodes += len(rows)
+        self.step += len(lengths)
+        return rows
+
+    def count_update(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._figures[name].append(value)
+
+    def progress_row(self, updates: int, restarts: int, actors_waited: float) -> Row:
+        """Rates and means since the last such row."""
+        now = np.array([time.monotonic(), self.step, actors_waited, self.learner_waited])
+        seconds, *changes = (now - self._at_last_row).tolist()
+        steps, actor_wait, learner_wait = (change / max(seconds, 1e-9) for change in changes)
+        self._at_last_row, self._restarts = now, self._earlier_restarts + restarts
+        self._means |= {name: statistics.fmean(values) for name, values in self._figures.items()}
+        self._figures.clear()
+        return self.row(
+            self.step,
+            score=self.score,
+            episodes=self.episodes,
+            fps=round(steps * self._frames_per_step, 1),
+            updates=updates,
+            **self._means,
+            actor_restarts=self._restarts,
+            actor_wait=round(min(1.0, actor_wait), 4),
+            learner_wait=round(min(1.0, learner_wait), 4),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seconds": self.seconds,
+            "episodes": self.episodes,
+            "returns": list(self.returns),
+            "actor_restarts": self._restarts,
+            "means": self._means,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+        self.step, self.episodes, self._means = step, state["episodes"], dict(state["means"])
+        self._earlier_seconds = state["seconds"]
+        self._earlier_restarts = self._restarts = state["actor_restarts"]
+        self.returns.extend(state["returns"])

@@ -1,0 +1,46 @@
+"""A progress bar in a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+
+from tqdm import tqdm
+
+from impala.console import say
+from impala.runtime.config import RunConfig
+from impala.runtime.logs import Row
+
+
+class Progress:
+    def __init__(self, run: RunConfig, step: int) -> None:
+        self._run, self._first_step = run, step
+        self._bar = None
+        if sys.stderr.isatty():
+            self._bar = tqdm(
+                desc="starting",
+                total=max(step, run.total_steps),
+                initial=step,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                dynamic_ncols=True,
+            )
+
+    def show(self, row: Row, seconds: float) -> None:
+        """`seconds` have passed in this invocation."""
+        step, score = row["step"], "-" if row["score"] is None else f"{row['score']:.1f}"
+        left = []
+        if step > self._first_step:
+            left.append((self._run.total_steps - step) * seconds / (step - self._first_step))
+        if self._run.max_seconds is not None:
+            left.append(self._run.max_seconds - seconds)
+        time_left = tqdm.format_interval(max(0, min(left))) if left else "?"
+        line = f"step {step:,}  score {score}  {row['fps']:,.0f} frames/s  {time_left} left"
+        if self._bar is None:
+            say(line)
+            return
+        self._bar.n = min(step, self._run.total_steps)
+        with contextlib.suppress(OSError):
+            self._bar.set_description_str(line)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with contextlib.suppress(OSError):
+                self._bar.close()

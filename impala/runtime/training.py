@@ -1,0 +1,216 @@
+"""One run from start to end: check everything, then claim the files, train and save."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from impala.agents.contracts import LearnerContext
+from impala.arrays import Layout, layout_bytes, layout_of
+from impala.console import say
+from impala.envs.config import inspect_env
+from impala.envs.spaces import EnvSpec
+from impala.errors import InputError, RunError
+from impala.machine import compute_settings, find_device, require_memory
+from impala.runtime import checkpoint as checkpoints
+from impala.runtime.config import RunConfig, Settings
+from impala.runtime.evaluator import Evaluator
+from impala.runtime.in_process import InProcessActor
+from impala.runtime.job import Job
+from impala.runtime.launcher import Launcher
+from impala.runtime.learner_loop import Actors, Callback, LearnerLoop
+from impala.runtime.logs import Logs, Row
+from impala.runtime.metrics import Metrics
+from impala.runtime.resolve import read_layers, resolve
+from impala.runtime.run_files import RunFiles
+from impala.runtime.signals import StopSignal
+from impala.seeding import Stream, derive_seed
+
+_PROCESS_BYTES = 170_000_000  # Python and PyTorch, less the pages that processes share
+_EMULATOR_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. `reason` is total_steps, max_seconds, target_score or callback."""
+
+    reason: str
+    step: int
+    frames: int
+    seconds: float
+    score: float | None
+    save_path: Path
+    logdir: Path
+    metrics: Row
+
+
+def run_training(keywords: dict[str, Any], config: str | None, callback: Callback | None) -> Result:
+    layers = read_layers(keywords, config)
+    given = layers[0] | layers[1]
+    files = RunFiles(given.get("save_path", RunConfig().save_path), given.get("load_path"))
+    with checkpoints.reading_contents() if files.checkpoint else contextlib.nullcontext():
+        settings = resolve(layers, files.checkpoint)
+    logdir = files.choose_logdir(settings)
+    job = Job(settings.updated(logdir=str(logdir)), inspect_env(settings.env))
+    with compute_settings(settings.run.learner_threads, settings.run.deterministic):
+        return _Training(job, files, logdir).run(callback)
+
+
+class _Training:
+    def __init__(self, job: Job, files: RunFiles, logdir: Path) -> None:
+        self._job, self._files, self._logdir = job, files, logdir
+        settings, run = job.settings, job.settings.run
+        self._network = network = job.build_network()
+        self._layout = settings.algorithm.chunk_layout(network, settings.agent, run.envs_per_actor)
+        self._device = find_device(run.device, "--device")
+        _check_memory(settings, network, self._layout)
+        seed = derive_seed(run.seed, Stream.LEARNER)
+        context = LearnerContext(
+            self._layout, self._device, seed, run.total_steps, run.deterministic
+        )
+        self._learner = settings.algorithm.learner(
+            network.to(self._device), settings.agent, context
+        )
+        self._metrics = Metrics(settings.env.frames_per_step)
+        self._best = files.best
+        self._stop = StopSignal()
+
+    def run(self, callback: Callback | None) -> Result:
+        files, run, metrics = self._files, self._job.settings.run, self._metrics
+        with contextlib.ExitStack() as stack:
+            saved_actors = self._restore()
+            # Entered first, so that a second signal cannot cut the clean-up short.
+            stack.enter_context(self._stop.listening())
+            self._actors = stack.enter_context(contextlib.closing(self._connect_actors()))
+            if saved_actors is not None:
+                with checkpoints.reading_contents():
+                    self._actors.load_state_dict(saved_actors)
+            evaluator = stack.enter_context(contextlib.closing(Evaluator(self._job, self._network)))
+
+            stack.enter_context(files.claim(self._logdir))
+            self._save()  # before any log exists, so that the same command always finds its run
+            files.label(self._logdir, self._job.settings)
+            logs = stack.enter_context(contextlib.closing(Logs(self._logdir, metrics.step)))
+            self._introduce()
+
+            loop = LearnerLoop(run, self._learner, self._actors, metrics, logs, evaluator, callback)
+            try:
+                reason = loop.run(self._stop, self._save_or_warn)
+            finally:
+                row = loop.finish()
+                if loop.consistent:
+                    self._save()
+                    say(f"Saved step {metrics.step:,} to {files.save_path}")
+            evaluator.wait(metrics, logs, self._stop)
+            self._stop.check()
+        say(f"Finished: {reason.replace('_', ' ')}")
+        return Result(
+            reason, row["step"], row["frames"], row["seconds"], row["score"],
+            files.save_path, self._logdir, row,
+        )  # fmt: skip
+
+    def _connect_actors(self) -> Actors:
+        weights = self._network.state_dict()
+        arguments = (self._job, self._layout, weights, self._metrics.step, self._learner.updates)
+        if self._job.settings.run.actors == 0:
+            return InProcessActor(*arguments, self._stop)
+        return Launcher(*arguments)
+
+    def _restore(self) -> dict[str, Any] | None:
+        """Load the checkpoint, if there is one, and return its actors' state if that is usable."""
+        saved, self._files.checkpoint = self._files.checkpoint, None
+        if saved is None:
+            return None
+        run = self._job.settings.run
+        with checkpoints.reading_contents():
+            if EnvSpec.from_dict(saved["env_spec"]) != self._job.spec:
+                raise InputError(
+                    f"{self._files.source} was trained on other observation or action spaces; "
+                    "to start a new run, give it a --save_path of its own"
+                )
+            self._network.load_state_dict(saved["network"])
+            self._learner.load_state_dict(saved["learner"])
+            self._metrics.load_state_dict(saved["metrics"], saved["step"])
+        say(f"Resuming {self._files.source} at step {saved['step']:,}")
+        if not run.deterministic:
+            return None
+        sizes = ("deterministic", "actors", "envs_per_actor")
+        if any(saved["config"][name] != getattr(run, name) for name in sizes):
+            say("The checkpoint holds no state for these actors, so they start new episodes.")
+            return None
+        return saved["actors"]  # type: ignore[no-any-return]
+
+    def _save(self) -> None:
+        files, metrics, settings = self._files, self._metrics, self._job.settings
+        # A mean of fewer than 20 episodes may be luck, so it never beats a full one.
+        score = None if metrics.score is None else (metrics.has_full_score, metrics.score)
+        is_best = score is not None and (self._best is None or score > self._best)
+        data = checkpoints.encode({
+            "algorithm": settings.run.algorithm,
+            "config": settings.plain_values(),
+            "step": metrics.step,
+            "network": self._network.state_dict(),
+            "env_spec": self._job.spec.to_dict(),
+            "learner": self._learner.state_dict(),
+            "actors": self._actors.state_dict() if settings.run.deterministic else None,
+            "metrics": metrics.state_dict(),
+            "run": files.describe(self._logdir) | {"score": score},
+        })  # fmt: skip
+        try:
+            checkpoints.write_atomically(files.save_path, data)
+            if is_best:
+                checkpoints.write_atomically(checkpoints.best_path(files.save_path), data)
+                self._best = score
+        except OSError as error:
+            raise _SaveError(
+                f"cannot save to {files.save_path}: {error.strerror}; the last checkpoint is whole"
+            ) from error
+
+    def _save_or_warn(self) -> None:
+        try:
+            self._save()
+        except _SaveError as error:
+            say(f"Warning: {error}. Training goes on, and tries again.")
+
+    def _introduce(self) -> None:
+        settings, run = self._job.settings, self._job.settings.run
+        beside_python = Path(sys.executable).with_name("tensorboard")
+        on_path = shutil.which("tensorboard") or not beside_python.exists()
+        tensorboard = "tensorboard" if on_path else _short(beside_python)
+        say(
+            f"Training {run.algorithm} on {settings.env.name}: {run.actors} actors with "
+            f"{run.envs_per_actor} environments each, learner on {self._device}\n"
+            f"Checkpoint:  {_short(self._files.save_path)}\n"
+            f"Logs:        {_short(self._logdir)}\n"
+            f"Watch with:  {shlex.quote(tensorboard)} --logdir {shlex.quote(_short(self._logdir))}"
+        )
+        if run.deterministic and not settings.env.is_atari:
+            say(f"{settings.env.name} cannot save its state, so a resumed run starts new episodes.")
+
+
+class _SaveError(RunError):
+    pass
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _check_memory(settings: Settings, network: Any, layout: Layout) -> None:
+    run = settings.run
+    weights = layout_bytes(layout_of(network.state_dict()))
+    pages = run.actors if run.deterministic else 2
+    shared = run.actors * layout_bytes(layout) + pages * weights if run.actors else 0
+    envs = (
+        max(1, run.actors)
+        * run.envs_per_actor
+        * (_EMULATOR_BYTES if settings.env.is_atari else 10_000)
+    )
+    total = max(shared, layout_bytes(layout)) + envs + run.actors * (_PROCESS_BYTES + weights)
+    learner = settings.algorithm.learner_bytes(network, settings.agent, layout) + 4 * weights
+    advice = "lower --actors, --envs_per_actor, --length or --batch_size"
+    require_memory(total, shared, learner, find_device(run.device, "--device"), advice)

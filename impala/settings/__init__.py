@@ -1,0 +1,1 @@
+"""How settings are declared, checked, read from YAML and layered."""

@@ -1,0 +1,148 @@
+"""Settings are dataclass fields. Flags, help, YAML keys and checks all derive from them."""
+
+import dataclasses
+import json
+import math
+import numbers
+import os
+import re
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from impala.errors import InputError, did_you_mean
+from impala.settings import yaml_file
+from impala.user_code import name_code
+
+_TRUE, _FALSE = {"true", "yes", "on", "y", "1"}, {"false", "no", "off", "n", "0"}
+_LARGEST_INTEGER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is known of one setting."""
+
+    default: Any
+    help: str
+    atari: Any = None  # the default on Atari, where it differs
+    derive: Callable[[dict[str, Any]], Any] | None = None  # the default, from earlier settings
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    choices: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    inherited: bool = True  # a resumed run takes it from its checkpoint
+    fixed: bool = False  # it shapes the network, so a resumed run cannot change it
+    needs: tuple[str, Any] | None = None  # it applies only where that setting has that value
+    code_suffix: str | None = None  # Python may pass a callable, named with this suffix
+    kind: type = str
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a field of a frozen settings dataclass."""
+    metadata = {"setting": Setting(default, help, **rules)}
+    return dataclasses.field(default_factory=lambda: _copy(default), metadata=metadata)
+
+
+def _copy(default: Any) -> Any:
+    return default.copy() if isinstance(default, dict) else default
+
+
+def settings_of(*classes: type) -> dict[str, Setting]:
+    found = {}
+    for config in classes:
+        for field in dataclasses.fields(config):
+            annotation: Any = field.type
+            if type(None) in typing.get_args(annotation):
+                annotation = typing.get_args(annotation)[0]
+            kind = typing.get_origin(annotation) or annotation
+            found[field.name] = dataclasses.replace(field.metadata["setting"], kind=kind)
+    return found
+
+
+def parse_all(values: Mapping[str, Any], known: dict[str, Setting], source: str) -> dict[str, Any]:
+    """Check `values` and return them under their proper names. None means not given."""
+    names = {name: name for name in known}
+    names |= {alias: name for name, rules in known.items() for alias in rules.aliases}
+    parsed: dict[str, Any] = {}
+    for key, value in values.items():
+        spelled = key.strip().lstrip("-").replace("-", "_")
+        if spelled not in names:
+            raise InputError(f"{source}unknown setting {key!r}{did_you_mean(spelled, known)}")
+        name = names[spelled]
+        if name in parsed:
+            raise InputError(f"{source}duplicate setting: {name} is given twice")
+        try:
+            parsed[name] = None if value is None else parse(value, known[name])
+        except InputError as error:
+            raise InputError(f"{source}{name} {error}") from None
+    return {name: value for name, value in parsed.items() if value is not None}
+
+
+def parse(value: Any, rules: Setting) -> Any:
+    """Turn text or a Python value into the setting's type, and check its range."""
+    if callable(value) and rules.code_suffix is not None:
+        return name_code(value, rules.code_suffix)
+    if rules.kind is bool:
+        if str(value).lower() not in _TRUE | _FALSE:
+            raise InputError(f"must be true or false, not {value!r}")
+        return str(value).lower() in _TRUE
+    if rules.kind in (int, float):
+        return _parse_number(value, rules)
+    if rules.kind is dict:
+        return _parse_mapping(value)
+    if rules.kind is tuple:
+        items = value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list | tuple) or not all(isinstance(i, str | int) for i in items):
+            raise InputError(f"must be a list of names, not {value!r}")
+        return tuple(str(item).strip() for item in items if item != "")
+    return _parse_text(value, rules)
+
+
+def _parse_text(value: Any, rules: Setting) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise InputError(f"must be a name or a path, not {value!r}")
+    if not rules.choices:
+        return str(value) if isinstance(value, yaml_file.Plain) else value
+    if value.lower() not in rules.choices:
+        hint = did_you_mean(value, rules.choices)
+        raise InputError(f"must be one of {', '.join(rules.choices)}, not {value!r}{hint}")
+    return value.lower()
+
+
+def _parse_number(value: Any, rules: Setting) -> int | float:
+    try:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise InvalidOperation
+        # Decimal reads 8e7 and 80_000_000 without rounding a large integer.
+        number = Decimal(re.sub(r"(?<=\d)_(?=\d)", "", str(value)))
+        if not number.is_finite() or not math.isfinite(number):
+            raise InvalidOperation
+    except InvalidOperation:
+        raise InputError(f"must be a finite number, not {value!r}") from None
+    if rules.kind is int and number != number.to_integral_value():
+        raise InputError(f"must be a whole number, not {value}")
+    high = _LARGEST_INTEGER if rules.high is None and rules.kind is int else rules.high
+    if rules.low is not None and number < rules.low:
+        raise InputError(f"must be at least {rules.low}, not {value}")
+    if rules.above is not None and float(number) <= rules.above:
+        raise InputError(f"must be above {rules.above}, not {value}")
+    if high is not None and number > high:
+        raise InputError(f"must be at most {high}, not {value}")
+    return int(number) if rules.kind is int else float(number)
+
+
+def _parse_mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = yaml_file.parse(value, "value")
+    if not isinstance(value, Mapping):
+        raise InputError(f"must be a mapping such as '{{gravity: -9.8}}', not {value!r}")
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"must hold plain data that a checkpoint can store: {error}") from None
+    return yaml_file.with_types(value)  # type: ignore[no-any-return]

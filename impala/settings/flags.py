@@ -1,0 +1,64 @@
+"""Command-line flags from settings dataclasses."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from impala.errors import InputError, did_you_mean
+from impala.settings.fields import Setting, settings_of
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def describe_default(rules: Setting) -> str:
+    """Empty where there is none, or where the help text explains it."""
+    if rules.default in (None, (), {}):
+        return ""
+    on_atari = "" if rules.atari is None else f"; on Atari {rules.atari}"
+    return f"{rules.default}{on_atari}".replace("True", "true").replace("False", "false")
+
+
+def parse_flags(
+    arguments: Sequence[str], sections: Sequence[type], program: str, description: str
+) -> dict[str, Any]:
+    """The flags that were given, still as text. A setting named `paths` takes bare words."""
+    parser = _Parser(
+        program, f"{program} [flags]", description, allow_abbrev=False,
+        argument_default=argparse.SUPPRESS, formatter_class=argparse.RawDescriptionHelpFormatter,
+    )  # fmt: skip
+    # argparse would take -1e2 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    flags: list[str] = []
+    for section in sections:
+        group = parser.add_argument_group(section.__doc__)
+        for name, rules in settings_of(section).items():
+            default = describe_default(rules)
+            text = rules.help + (f" [{default}]" if default else "")
+            if name == "paths":
+                group.add_argument(name, nargs="+", metavar="LOGDIR", help=text)
+                continue
+            names = [f"-{n}" if len(n) == 1 else f"--{n}" for n in (name, *rules.aliases)]
+            options: dict[str, Any] = {
+                "metavar": "|".join(rules.choices) or rules.kind.__name__.upper()
+            }
+            if rules.kind is bool:
+                options = {"nargs": "?", "const": True, "metavar": "true|false"}
+                group.add_argument(
+                    f"--no_{name}", dest=name, action="store_false", help=argparse.SUPPRESS
+                )
+            group.add_argument(*names, dest=name, help=text.replace("%", "%%"), **options)
+            flags += names
+    values, unknown = parser.parse_known_args([_with_underscores(word) for word in arguments])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        kind = "flag" if word.startswith("-") else "argument"
+        raise InputError(f"unknown {kind} {word}{did_you_mean(word, flags)}")
+    return vars(values)
+
+
+def _with_underscores(word: str) -> str:
+    return re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda name: name[0].replace("-", "_"), word)

@@ -1,0 +1,146 @@
+"""Measure emulator, actor and learner on this machine, and suggest the sizes to train with."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from impala.agents.contracts import LearnerContext
+from impala.arrays import Chunk, allocate
+from impala.envs.atari import FRAME_SKIP, load_emulator
+from impala.envs.config import inspect_env
+from impala.machine import compute_settings, find_device, usable_cores
+from impala.runtime.actor_loop import Player
+from impala.runtime.job import Job
+from impala.runtime.resolve import read_layers, resolve
+from impala.settings.fields import setting
+
+_MOST_ACTORS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    """Benchmark"""
+
+    game_name: str = setting("breakout", "The Atari game.")
+    network: str = setting("shallow", "The torso.", choices=("shallow", "nature", "resnet"))
+    lstm: bool = setting(False, "With an LSTM.")
+    device: str = setting("auto", "The learner's device.")
+    seconds: float = setting(2.0, "Time for each measurement.", above=0)
+    json: bool = setting(False, "Print the result as one JSON object.")
+
+
+def _rate(work: Callable[[], object], seconds: float) -> float:
+    """Calls a second, after one to warm up."""
+    work()
+    calls, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds or not calls:
+        work()
+        calls += 1
+    return calls / elapsed
+
+
+def bare_emulator_fps(game: str, seconds: float) -> float:
+    """Random play on one core, with no screen read."""
+    ale, random = load_emulator(game), np.random.default_rng(0)
+    actions = [action.value for action in ale.getMinimalActionSet()]
+
+    def play() -> None:
+        for action in random.choice(actions, 25).tolist():
+            for _ in range(FRAME_SKIP):
+                ale.act(action)
+            if ale.game_over():
+                ale.reset_game()
+
+    return _rate(play, seconds) * 25 * FRAME_SKIP
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """Every `_fps` is the frames a second that one process could keep up with."""
+    chosen = {name: getattr(options, name) for name in ("game_name", "network", "lstm", "device")}
+    settings = resolve(read_layers(chosen | {"actors": 2}, None))
+    job, envs = Job(settings, inspect_env(settings.env)), settings.run.envs_per_actor
+    network, device = job.build_network(), find_device(options.device, "--device")
+    layout = settings.algorithm.chunk_layout(network, settings.agent, envs)
+    chunk = Chunk(allocate(layout), actor=0, version=0)
+    frames = chunk.arrays["episode_length"].numel() * FRAME_SKIP
+    cores, seconds = usable_cores(), options.seconds
+
+    with compute_settings(1):
+        emulator = bare_emulator_fps(settings.env.game_name, seconds)
+        player = Player(job, 0, b"", heartbeat=lambda: None)
+        actor = _rate(lambda: player.actor.fill(chunk.arrays), seconds) * frames
+        inputs = {name: chunk.arrays[name][0] for name in network.input_layout()}
+        state = network.requires_grad_(False).initial_state(envs)
+        inference = _rate(lambda: network.step(inputs, state), seconds) * envs * FRAME_SKIP
+
+    context = LearnerContext(layout, device, 0, settings.run.total_steps, exact=False)
+    learner = settings.algorithm.learner(job.build_network().to(device), settings.agent, context)
+
+    def learn() -> None:
+        learner.add(chunk)
+        while learner.ready():
+            learner.update(0)
+
+    learner_fps = {}
+    for threads in (
+        [1] if device.type == "cuda" else [n for n in (1, 2, 4, 8, 16) if n < max(2, cores)]
+    ):
+        with compute_settings(threads):
+            learner_fps[threads] = _rate(learn, seconds) * frames
+
+    plan = split_cores(cores, actor, learner_fps)
+    flags = (
+        f"--game_name {settings.env.game_name} --network {options.network}"
+        + " --lstm" * options.lstm
+    )
+    return {
+        "cores": cores,
+        "device": str(device),
+        "emulator_fps": round(emulator),
+        "inference_fps": round(inference),
+        "actor_fps": round(actor),
+        "learner_fps": round(learner_fps[plan["learner_threads"]]),
+        **plan,
+        "flags": f"{flags} --device {device} --actors {plan['actors']} "
+        f"--envs_per_actor {envs} --learner_threads {plan['learner_threads']}",
+    }
+
+
+def split_cores(cores: int, actor_fps: float, learner_fps: dict[int, float]) -> dict[str, Any]:
+    """The split with the highest throughput; of equal ones, that with the fewest threads."""
+
+    def throughput(threads: int) -> float:
+        learner = learner_fps[threads]
+        return min(learner, cores / (1 / actor_fps + threads / learner))
+
+    threads = max(learner_fps, key=throughput)
+    fps = throughput(threads)
+    # One more than the arithmetic needs, since an actor also waits for its turn.
+    actors = min(cores, _MOST_ACTORS, math.ceil(fps / actor_fps) + 1)
+    return {
+        "bottleneck": "learner" if fps == learner_fps[threads] else "actors",
+        "actors": actors,
+        "learner_threads": threads,
+        "expected_fps": round(fps),
+    }
+
+
+def main(options: Options) -> None:
+    result = measure(options)
+    if options.json:
+        print(json.dumps(result))
+        return
+    print(
+        "{cores} usable cores, learner on {device}. Frames a second of one process:\n"
+        "  bare emulator     {emulator_fps:>9,}\n"
+        "  inference alone   {inference_fps:>9,}\n"
+        "  whole actor       {actor_fps:>9,}\n"
+        "  learner           {learner_fps:>9,}  (replay included; threads: {learner_threads})\n"
+        "Bottleneck: the {bottleneck}. Expect up to {expected_fps:,} frames/s with:\n"
+        "  {flags}".format(**result)
+    )

@@ -1,0 +1,90 @@
+"""Write the policy as ONNX, with its normalisation and recurrent state, for any batch size."""
+
+import json
+import logging
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from impala.arrays import allocate, torch_dtype
+from impala.errors import RunError, import_extra, one_line
+from impala.networks.policy_network import PolicyNetwork
+from impala.runtime.policy import load_policy
+from impala.settings.fields import setting
+from impala.tools.output import FromCheckpoint, check_output, writing
+
+
+@dataclass(frozen=True)
+class Options(FromCheckpoint):
+    """Export"""
+
+    out: str = setting("policy.onnx", "The ONNX file.")
+
+
+class _OneStep(nn.Module):
+    """The network with flat inputs and outputs, which docs/tools.md lists."""
+
+    def __init__(self, network: PolicyNetwork) -> None:
+        super().__init__()
+        self.network = network
+        recurrent = network.state_size > 0
+        self.inputs = [part.name for part in network.spec.parts]
+        self.inputs += ["last_action", "last_reward", "state"] * recurrent
+        self.outputs = ["logits", "action"] + ["next_state"] * recurrent
+
+    def forward(self, arrays: list[Tensor]) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self.inputs, arrays, strict=True))
+        features, state = self.network.step(inputs, inputs.get("state", arrays[0]))
+        logits = self.network.logits(features)
+        return (logits, self._for_env(self.network.distribution.mode(logits)), state)[
+            : len(self.outputs)
+        ]
+
+    def _for_env(self, samples: Tensor) -> Tensor:
+        space = self.network.spec.actions
+        if space.continuous:
+            centre, radius, low, high = (
+                torch.from_numpy(np.array(x))
+                for x in (*space.centre_and_radius(), space.low, space.high)
+            )
+            actions = (centre + radius * samples).maximum(low).minimum(high)
+        else:
+            actions = samples + torch.tensor(space.starts)
+        return actions.reshape(-1, *space.shape).to(torch_dtype(space.dtype))
+
+
+def main(options: Options) -> None:
+    out = check_output(options.out, "--out", (".onnx",))
+    for module in ("onnx", "onnxscript"):
+        import_extra(module, "export")
+    policy = load_policy(options.load_path)
+    model = _OneStep(policy.network.to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
+    examples = allocate(policy.network.input_layout(2))
+    examples["state"] = policy.network.initial_state(2)
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                model,
+                ([examples[name].clone() for name in model.inputs],),
+                input_names=model.inputs,
+                output_names=model.outputs,
+                dynamic_shapes=([{0: "batch"} for _ in model.inputs],),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(
+            f"ONNX cannot express this network ({one_line(error.__cause__ or error)})"
+        ) from error
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props["environment"] = policy.settings.env.name
+    program.model.metadata_props["spaces"] = json.dumps(policy.spec.to_dict())
+    with writing(out) as partial:
+        program.save(partial, external_data=False)
+    print(f"Wrote {out}\ninputs: {', '.join(model.inputs)}\noutputs: {', '.join(model.outputs)}")
