@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from impala.envs.spaces import EnvSpec
 from impala.settings.fields import setting
 
 
@@ -26,3 +27,9 @@ class NetworkConfig:
         True, "Centre the input and layer-normalise the output of the layer after the convolutions.",
         fixed=True,
     )  # fmt: skip
+
+    def name_for(self, spec: EnvSpec) -> str | None:
+        """The torso that `network` comes to on these spaces; None for a user's own."""
+        if self.network or self.torso:
+            return self.network
+        return "shallow" if any(part.kind == "image" for part in spec.parts) else "mlp"

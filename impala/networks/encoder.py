@@ -13,7 +13,7 @@ from impala.networks.config import NetworkConfig
 from impala.networks.normalizers import Centre, Normalizer
 from impala.user_code import find_code
 
-_PIXEL_FLOOR = 5 / 255  # of a pixel's range
+_PIXEL_FLOOR = 1 / 255  # of a pixel's range
 _IMAGES_SAMPLED = 8  # of each batch, for the statistics
 
 

@@ -6,7 +6,7 @@ They move only in `update`, never in `forward`: actor and learner compute the sa
 import torch
 from torch import Tensor, nn
 
-_CLIP = 5.0
+_CLIP = 15.0
 _SLOWEST_RATE = 1e-3  # statistics keep following a game into its later screens
 
 
@@ -23,7 +23,7 @@ class Normalizer(nn.Module):
         self.floor = floor
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.zeros(shape))
-        self.register_buffer("gain", torch.full(shape, first_gain))
+        self.register_buffer("gain", torch.full(shape, float(first_gain)))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:

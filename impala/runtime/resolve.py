@@ -48,7 +48,10 @@ def _spell_out(layer: Layer, known: dict[str, Setting]) -> Layer:
 
 
 def saved_values(checkpoint: dict[str, Any]) -> Layer:
-    return parse_all(checkpoint["config"], all_settings(), "the checkpoint's settings: ")
+    values = parse_all(checkpoint["config"], all_settings(), "the checkpoint's settings: ")
+    if "algorithm" not in values:
+        raise InputError("the checkpoint's settings are incomplete")
+    return values
 
 
 def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Settings:

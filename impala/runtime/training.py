@@ -55,7 +55,8 @@ def run_training(keywords: dict[str, Any], config: str | None, callback: Callbac
     with checkpoints.reading_contents() if files.checkpoint else contextlib.nullcontext():
         settings = resolve(layers, files.checkpoint)
     logdir = files.choose_logdir(settings)
-    job = Job(settings.updated(logdir=str(logdir)), inspect_env(settings.env))
+    spec = inspect_env(settings.env)
+    job = Job(settings.updated(logdir=str(logdir), network=settings.network.name_for(spec)), spec)
     with compute_settings(settings.run.learner_threads, settings.run.deterministic):
         return _Training(job, files, logdir).run(callback)
 

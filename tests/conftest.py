@@ -1,0 +1,50 @@
+import signal
+
+import pytest
+import torch
+from hypothesis import settings
+
+from helpers import Program
+from impala.cli import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def program():
+    """Starts the program, and kills what is left of it after the test."""
+    started = []
+
+    def start(*words, **flags):
+        if not words:
+            flags = {"logdir": "logs", "log_seconds": 0.2, "actors": 2, "device": "cpu"} | flags
+        started.append(Program(*words, **flags))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.close()
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process, which saves importing PyTorch each time."""
+
+    def call(*words):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return status, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,140 @@
+"""Running the real program, and reading what it leaves behind."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from impala.agents.contracts import LearnerContext
+from impala.arrays import Chunk, allocate
+from impala.envs.config import inspect_env
+from impala.runtime.actor_loop import Player
+from impala.runtime.job import Job
+from impala.runtime.resolve import read_layers, resolve
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+ENVIRON = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+
+
+def as_flags(settings):
+    text = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in settings.items()}
+    return [f"--{name}={value}" for name, value in text.items()]
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def read_metrics(logdir="logs", key="step"):
+    path = Path(logdir) / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    return [row for line in lines if key in (row := json.loads(line, parse_constant=refuse))]
+
+
+def read_tensorboard(logdir="logs"):
+    return EventAccumulator(str(logdir), size_guidance={"scalars": 0}).Reload()
+
+
+def load(path="checkpoint.pt"):
+    return torch.load(path, weights_only=True)
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+class Program:
+    """`python main.py`, in a process group of its own like a shell's job."""
+
+    def __init__(self, *words, before=None, **settings):
+        self.logdir = settings.get("logdir", "logs")
+        self._output = Path(f"output-{time.monotonic_ns()}.txt")
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, ROOT / "main.py", *words, *as_flags(settings)],
+                stdout=subprocess.PIPE, stderr=output, env=ENVIRON, text=True,
+                start_new_session=True, preexec_fn=before,
+            )  # fmt: skip
+        self.pid = self.process.pid
+
+    @property
+    def stderr(self):
+        return self._output.read_text()
+
+    def children(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def actors(self):
+        found = []
+        for child in self.children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] * ("--multiprocessing-fork" in child.cmdline())
+        return found
+
+    def progress(self):
+        assert self.process.poll() is None, self.stderr
+        return (read_metrics(self.logdir, "fps") or [{"step": 0, "actor_restarts": 0}])[-1]
+
+    def wait_for_steps(self, more=1):
+        start = self.progress()["step"]
+        wait_for(lambda: self.progress()["step"] >= start + more)
+
+    def finish(self, status=0, seconds=300):
+        self.stdout, _ = self.process.communicate(timeout=seconds)
+        assert self.process.returncode == status, self.stderr
+        return self
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            if self.process.poll() is None:
+                os.killpg(self.pid, signal.SIGKILL)
+        self.process.wait()
+        self.process.stdout.close()
+
+
+def settings_for(config=None, **keywords):
+    return resolve(read_layers(keywords, config))
+
+
+class Parts:
+    """An actor and a learner side by side, to look at what passes between them."""
+
+    def __init__(self, **keywords):
+        self.settings = settings = settings_for(**{"actors": 1, "device": "cpu", **keywords})
+        job = Job(settings, inspect_env(settings.env))
+        self.network = job.build_network()
+        algorithm, envs = settings.algorithm, settings.run.envs_per_actor
+        self.layout = algorithm.chunk_layout(self.network, settings.agent, envs)
+        self.player = Player(job, 1, b"", lambda: None)
+        context = LearnerContext(self.layout, torch.device("cpu"), 0, 1000, exact=False)
+        self.learner = algorithm.learner(self.network, settings.agent, context)
+
+    def chunk(self):
+        arrays = allocate(self.layout)
+        for name, weight in self.network.state_dict().items():
+            self.player.weights[name].copy_(weight)
+        self.player.actor.fill(arrays)
+        return Chunk(arrays, 0, 0)
