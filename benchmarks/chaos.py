@@ -84,7 +84,9 @@ def main():
     parser.add_argument("--launcher_kills", type=int, default=20)
     parser.add_argument("--mean_gap", type=float, default=2.0, help="seconds between faults")
     parser.add_argument("--target", type=float, default=18)
-    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("chaos-%Y%m%d-%H%M%S")))
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs", time.strftime("chaos-%Y%m%d-%H%M%S"))
+    )
     arguments, flags = parser.parse_known_args()
     arguments.out.mkdir(parents=True)
 
@@ -100,7 +102,10 @@ def main():
             if fault == "actor":
                 sent.append(run.hit_an_actor(chance))
             else:
-                print(f"launcher killed; the checkpoint is at step {run.kill_the_launcher():,}", flush=True)
+                print(
+                    f"launcher killed; the checkpoint is at step {run.kill_the_launcher():,}",
+                    flush=True,
+                )
                 run.start()
         # The faults are over: the run must still be moving, and may now stop at its target.
         wait_for(lambda: actors_of(run.process.pid), "an actor")

@@ -27,7 +27,13 @@ def main():
             # The proportional size counts a page that processes share only once.
             memory = sum(process.memory_full_info().pss for process in processes)
             descriptors = sum(process.num_fds() for process in processes)
-            print(round(time.monotonic() - started), len(processes), memory // 10**6, descriptors, flush=True)
+            print(
+                round(time.monotonic() - started),
+                len(processes),
+                memory // 10**6,
+                descriptors,
+                flush=True,
+            )
     return run.returncode
 
 

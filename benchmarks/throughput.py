@@ -36,9 +36,13 @@ def install(peer):
     python = venv / "bin/python"
     if not (venv / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "torch==2.13.0", *PEERS[peer]], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "torch==2.13.0", *PEERS[peer]], check=True
+        )
         if peer == "sample_factory":  # its ale-py predates the bundled ROMs
-            shutil.copy(roms.get_rom_path("breakout"), next(venv.glob("lib/*/site-packages/ale_py/roms")))
+            shutil.copy(
+                roms.get_rom_path("breakout"), next(venv.glob("lib/*/site-packages/ale_py/roms"))
+            )
         (venv / "ready").touch()
     return [python, HERE / "peers" / f"run_{peer}.py"]
 
@@ -50,7 +54,10 @@ def measure(command, seconds):
         "PYTHONPATH": str(HERE.parent),
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, open(Path(folder, "log"), "w") as log:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        open(Path(folder, "log"), "w") as log,
+    ):
         process = subprocess.Popen(
             command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True,
             start_new_session=True,

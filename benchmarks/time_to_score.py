@@ -18,7 +18,9 @@ MAIN = Path(__file__).resolve().parent.parent / "main.py"
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
-    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("score-%Y%m%d-%H%M%S")))
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs", time.strftime("score-%Y%m%d-%H%M%S"))
+    )
     arguments, flags = parser.parse_known_args()
 
     rows = []
@@ -34,7 +36,11 @@ def main():
         last = [row for row in read_rows(folder / "metrics.jsonl") if "fps" in row][-1]
         rows.append((last["score"] or 0, last["frames"], seconds))
         print("| {} | {:.1f} | {:,} | {:.0f} |".format(seed, *rows[-1]), flush=True)
-    print("| median | {:.1f} | {:,.0f} | {:.0f} |".format(*map(statistics.median, zip(*rows, strict=True))))
+    print(
+        "| median | {:.1f} | {:,.0f} | {:.0f} |".format(
+            *map(statistics.median, zip(*rows, strict=True))
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
@@ -135,4 +136,6 @@ def test_python_keywords_get_the_same_errors():
         impala.train(total_step=5)
     with pytest.raises(impala.InputError, match="plain data"):
         impala.train(env="CartPole-v1", env_kwargs={"a": object()})
+    with pytest.raises(impala.InputError, match="cannot store"):
+        impala.train(env="CartPole-v1", env_kwargs={"max_episode_steps": signal.SIGTERM}, actors=0)
     assert not snapshot()

@@ -12,9 +12,9 @@ from torch import distributions
 import impala
 from helpers import DATA
 from impala.envs.spaces import describe
-from impala.maths.optimizers import Muon, RMSProp, lr_factor, orthogonalise
+from impala.maths.optimizers import Adam, RMSProp, lr_factor, orthogonalise
 from impala.networks.distributions import distribution_for
-from impala.networks.normalizers import Normalizer, ValueHead
+from impala.networks.normalizers import Normalizer, PixelNormalizer, ValueHead
 from impala.tools.scores import confidence_interval
 
 ARRAYS = ("log_rhos", "discounts", "rewards", "values", "bootstrap_value")
@@ -66,11 +66,11 @@ def test_vtrace_has_no_gradients_and_does_not_broadcast():
 
 def test_rmsprop_follows_tensorflows_formula():
     weight = torch.tensor([1.0], requires_grad=True)
-    optimizer = RMSProp([weight], lr=0.1, decay=0.9, momentum=0.5, epsilon=0.01)
+    optimizer = RMSProp([weight], decay=0.9, momentum=0.5, epsilon=0.01)
     expected, square, velocity = 1.0, 1.0, 0.0
     for gradient in (2.0, -3.0, 0.5):
         weight.grad = torch.tensor([gradient])
-        optimizer.step()
+        optimizer.step(lr=0.1)
         square = 0.9 * square + 0.1 * gradient**2
         velocity = 0.5 * velocity + 0.1 * gradient / math.sqrt(square + 0.01)
         expected -= velocity
@@ -87,13 +87,13 @@ def test_orthogonalise_keeps_directions_and_evens_out_singular_values(shape):
     assert not orthogonalise(torch.zeros(shape)).any()
 
 
-def test_muon_gives_the_other_weights_to_adam():
+def test_adam_matches_pytorchs():
     ours, theirs = (torch.ones(3, requires_grad=True) for _ in range(2))
-    optimizers = Muon([], [ours], lr=0.1), torch.optim.Adam([theirs], lr=0.1, eps=1e-4)
+    adam, pytorchs = Adam([ours]), torch.optim.Adam([theirs], lr=0.1, eps=1e-4)
     for gradient in torch.randn(5, 3, generator=torch.Generator().manual_seed(0)):
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
-        for optimizer in optimizers:
-            optimizer.step()
+        adam.step(lr=0.1)
+        pytorchs.step()
     torch.testing.assert_close(ours, theirs)
 
 
@@ -127,12 +127,21 @@ def test_distributions_match_pytorchs():
 
 def test_normalizer_has_the_statistics_of_all_its_data():
     data = torch.randn(20, 8, 3, generator=torch.Generator().manual_seed(0)).cumsum(0) + 1000
-    normalizer = Normalizer((3,), floor=0, first_gain=1)
+    normalizer = Normalizer((3,))
     for batch in data:
-        normalizer.update(batch)
+        normalizer.update(batch[None])
     result = normalizer(data.flatten(0, 1))
     np.testing.assert_allclose(result.mean(0), 0, atol=1e-3)
     np.testing.assert_allclose(result.std(0, correction=0), 1, atol=1e-3)
+
+
+def test_a_rare_pixel_is_amplified_only_if_it_is_brief():
+    t = torch.arange(17 * 8 * 500).view(500, 8, 17).transpose(1, 2)
+    ball, digit, unseen = t % 101 == 0, t > t.max() * 0.99, t < 0
+    normalizer = PixelNormalizer((3,), scale=255)
+    for batch in torch.stack([ball, digit, unseen], -1).to(torch.uint8) * 128:
+        normalizer.update(batch)
+    assert normalizer(torch.full((1, 3), 128))[0].tolist() == pytest.approx([10, 2, 2], rel=0.1)
 
 
 def test_rescaling_the_value_head_changes_no_value():

@@ -17,7 +17,9 @@ def make_env(_):
 
 if __name__ == "__main__":
     cores = int(os.environ["CORES"])
-    ray.init(address="local", num_cpus=cores + 1, include_dashboard=False, _node_ip_address="127.0.0.1")
+    ray.init(
+        address="local", num_cpus=cores + 1, include_dashboard=False, _node_ip_address="127.0.0.1"
+    )
     register_env("breakout", make_env)
     nature = DefaultModelConfig(
         conv_filters=[[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]],

@@ -67,10 +67,7 @@ class EnvBatch:
         self, config: EnvConfig, spec: EnvSpec, count: int, seed: int, heartbeat: Callable[[], None]
     ) -> None:
         self.spec, self._heartbeat, self._has_lives = spec, heartbeat, config.is_atari
-        self.observations, self.final_observations = (
-            {part.name: np.zeros((count, *part.shape), part.dtype) for part in spec.parts}
-            for _ in range(2)
-        )
+        self.observations = {p.name: np.zeros((count, *p.shape), p.dtype) for p in spec.parts}
         self._returns, self._lengths = [0.0] * count, [0] * count
         self.envs: list[Any] = []
         for index in range(count):
@@ -79,6 +76,7 @@ class EnvBatch:
             env_seed = derive_seed(seed, Stream.ENVIRONMENT, index) % 2**31
             self._store(self.observations, index, self.envs[index].reset(seed=env_seed)[0])
             heartbeat()
+        self.final_observations = {name: x.copy() for name, x in self.observations.items()}
 
     def _store(self, target: Observations, index: int, observation: Any) -> None:
         for part in self.spec.parts:

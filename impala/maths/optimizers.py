@@ -1,12 +1,16 @@
-"""Muon, and RMSProp as the IMPALA paper's TensorFlow code has it."""
+"""Muon, Adam, and RMSProp as the IMPALA paper's TensorFlow code has it.
+
+They do not build on `torch.optim`, whose first use imports the compiler and takes seconds.
+"""
 
 import math
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
+
+from impala.arrays import copy_arrays
 
 _BLOCK_ROWS = 64
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024
@@ -35,80 +39,92 @@ def orthogonalise(matrix: Tensor, iterations: int = 4) -> Tensor:
     return result.view(rows, columns)
 
 
-class Muon(torch.optim.Optimizer):
-    """Orthogonalised momentum for `matrices`, and Adam for the `others`.
+class Optimizer(ABC):
+    """`moments` holds named tensors for each weight."""
 
-    A matrix moves `MATRIX_GAIN` times as fast as `lr` says, so that one rate suits both.
-    """
-
-    MATRIX_GAIN = 20.0
-    MOMENTUM = 0.9
-
-    def __init__(self, matrices: list[Tensor], others: list[Tensor], lr: float) -> None:
-        super().__init__([{"params": matrices}, {"params": others}], {"lr": lr})
+    def __init__(self, weights: list[Tensor], first_values: dict[str, float]) -> None:
+        self.weights, self.count = weights, 0
+        self.moments = [
+            {name: torch.full_like(weight, value) for name, value in first_values.items()}
+            for weight in weights
+        ]
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        matrices, others = self.param_groups
-        for weight in _with_gradients(matrices):
-            state = self.state[weight]
-            if not state:
-                state["momentum"] = torch.zeros_like(weight)
-            state["momentum"].lerp_(weight.grad, 1 - self.MOMENTUM)
-            direction = weight.grad.lerp_(state["momentum"], self.MOMENTUM)  # Nesterov's
-            if weight.dim() == 4:  # channels_last, so these views are contiguous
-                weight, direction = weight.permute(0, 2, 3, 1), direction.permute(0, 2, 3, 1)
-            change = orthogonalise(direction.flatten(1)).view(direction.shape)
-            weight.add_(change, alpha=-matrices["lr"] * self.MATRIX_GAIN)
+    def step(self, lr: float) -> None:
+        self.count += 1
+        for weight, moments in zip(self.weights, self.moments, strict=True):
+            if weight.grad is not None:
+                self._move(weight, weight.grad, lr, **moments)
 
-        weights = _with_gradients(others)
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight] = {
-                    "mean": torch.zeros_like(weight),
-                    "square": torch.zeros_like(weight),
-                    "step": torch.zeros((), device=weight.device),
-                }
-        means, squares, steps = (
-            [self.state[weight][key] for weight in weights] for key in ("mean", "square", "step")
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "moments": self.moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        for moments, saved in zip(self.moments, state["moments"], strict=True):
+            copy_arrays(moments, saved)
+
+    @abstractmethod
+    def _move(self, weight: Tensor, gradient: Tensor, lr: float, **moments: Tensor) -> None: ...
+
+
+class Muon(Optimizer):
+    """Orthogonalised Nesterov momentum, for matrices and convolutions.
+
+    They move `GAIN` times as fast as `lr` says, so that one rate also suits the Adam beside it.
+    """
+
+    GAIN = 20.0
+    MOMENTUM = 0.9
+    WEIGHT_DECAY = 0.01  # steps of a fixed size would otherwise grow the weights without bound
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__(weights, {"momentum": 0})
+
+    def _move(self, weight: Tensor, gradient: Tensor, lr: float, **moments: Tensor) -> None:
+        momentum = moments["momentum"].lerp_(gradient, 1 - self.MOMENTUM)
+        direction = gradient.lerp_(momentum, self.MOMENTUM)
+        weight *= 1 - lr * self.GAIN * self.WEIGHT_DECAY
+        if weight.dim() == 4:  # channels_last, so these views are contiguous
+            weight, direction = weight.permute(0, 2, 3, 1), direction.permute(0, 2, 3, 1)
+        weight.add_(
+            orthogonalise(direction.flatten(1)).view(direction.shape), alpha=-lr * self.GAIN
         )
-        adam(
-            weights, [weight.grad for weight in weights], means, squares, [], steps,
-            fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=others["lr"],
-            weight_decay=0.0, eps=1e-4, maximize=False,
-        )  # fmt: skip
 
 
-class RMSProp(torch.optim.Optimizer):
+class Adam(Optimizer):
+    EPSILON = 1e-4  # for a summed loss
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__(weights, {"mean": 0, "square": 0})
+
+    def _move(self, weight: Tensor, gradient: Tensor, lr: float, **moments: Tensor) -> None:
+        mean = moments["mean"].lerp_(gradient, 0.1)
+        square = moments["square"].mul_(0.999).addcmul_(gradient, gradient, value=0.001)
+        root = (square / (1 - 0.999**self.count)).sqrt_().add_(self.EPSILON)
+        weight.addcdiv_(mean, root, value=-lr / (1 - 0.9**self.count))
+
+
+class RMSProp(Optimizer):
     """Divides by √(v + ε) and starts v at 1. PyTorch's divides by √v + ε and starts at 0."""
 
     def __init__(
-        self, weights: Iterable[Tensor], lr: float, decay: float, momentum: float, epsilon: float
+        self, weights: list[Tensor], decay: float, momentum: float, epsilon: float
     ) -> None:
-        super().__init__(weights, {"lr": lr, "decay": decay, "momentum": momentum, "eps": epsilon})
+        super().__init__(weights, {"square": 1, "velocity": 0})
+        self._decay, self._momentum, self._epsilon = decay, momentum, epsilon
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        for weight in _with_gradients(group):
-            state = self.state[weight]
-            if not state:
-                state.update(square=torch.ones_like(weight), velocity=torch.zeros_like(weight))
-            square, velocity = state["square"], state["velocity"]
-            square.mul_(group["decay"]).addcmul_(weight.grad, weight.grad, value=1 - group["decay"])
-            root = (square + group["eps"]).sqrt_()
-            weight -= velocity.mul_(group["momentum"]).addcdiv_(
-                weight.grad, root, value=group["lr"]
-            )
-
-
-def _with_gradients(group: dict[str, Any]) -> list[Any]:
-    return [weight for weight in group["params"] if weight.grad is not None]
+    def _move(self, weight: Tensor, gradient: Tensor, lr: float, **moments: Tensor) -> None:
+        square = (
+            moments["square"].mul_(self._decay).addcmul_(gradient, gradient, value=1 - self._decay)
+        )
+        root = (square + self._epsilon).sqrt_()
+        weight -= moments["velocity"].mul_(self._momentum).addcdiv_(gradient, root, value=lr)
 
 
 def lr_factor(schedule: str, step: int, total_steps: int, decay_steps: int) -> float:
     if schedule == "linear":
         return max(0.0, 1 - step / total_steps)
     if schedule == "inverse_sqrt":
-        return 1 / math.sqrt(1 + step / decay_steps)
+        return max(0.25, 1 / math.sqrt(1 + step / decay_steps))
     return 1.0

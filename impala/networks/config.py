@@ -24,7 +24,8 @@ class NetworkConfig:
         True, "Standardise each input by its running statistics.", fixed=True
     )
     normalize_features: bool = setting(
-        True, "Centre the input and layer-normalise the output of the layer after the convolutions.",
+        True,
+        "Centre the input and layer-normalise the output of the dense layer of an image torso.",
         fixed=True,
     )  # fmt: skip
 

@@ -10,11 +10,8 @@ from impala.envs.spaces import Part
 from impala.errors import InputError, one_line
 from impala.networks import torsos
 from impala.networks.config import NetworkConfig
-from impala.networks.normalizers import Centre, Normalizer
+from impala.networks.normalizers import Centre, Normalizer, PixelNormalizer
 from impala.user_code import find_code
-
-_PIXEL_FLOOR = 1 / 255  # of a pixel's range
-_IMAGES_SAMPLED = 8  # of each batch, for the statistics
 
 
 class OneHot(nn.Module):
@@ -42,10 +39,11 @@ class _Input(nn.Module):
         size = sum(part.counts) or math.prod(part.shape)
         self.shape: tuple[int, ...] = part.image_shape if self.is_image else (size,)
         self.one_hot = OneHot(part.counts, part.starts) if part.counts else None
-        floor = part.scale * _PIXEL_FLOOR if self.is_image else 1e-4
         self.normalizer = None
         if normalize and not part.counts:
-            self.normalizer = Normalizer(part.shape, floor, first_gain=1 / part.scale)
+            self.normalizer = (
+                PixelNormalizer(part.shape, part.scale) if self.is_image else Normalizer(part.shape)
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         if self.one_hot is not None:
@@ -109,13 +107,10 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def update_input_statistics(self, observations: Mapping[str, Tensor]) -> None:
-        """Learn from [T, B, ...] observations. Neighbouring images are alike, so a few do."""
+        """Learn from [T, B, ...] observations."""
         for item in self._inputs:
             if item.normalizer is not None:
-                x = observations[item.part.name]
-                item.normalizer.update(
-                    x[-1, :_IMAGES_SAMPLED] if item.is_image else x.flatten(0, 1)
-                )
+                item.normalizer.update(observations[item.part.name])
 
     def update_feature_statistics(self) -> None:
         for module in self.torsos.modules():

@@ -11,19 +11,18 @@ _SLOWEST_RATE = 1e-3  # statistics keep following a game into its later screens
 
 
 class Normalizer(nn.Module):
-    """(x - mean) / (std + floor), clipped. The floor keeps a nearly constant input quiet."""
+    """(x - mean) / std, clipped. `update` takes observations [T, B, ...]."""
 
     mean: Tensor
     variance: Tensor
     gain: Tensor
     updates: Tensor
 
-    def __init__(self, shape: tuple[int, ...], floor: float, first_gain: float) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.floor = floor
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.zeros(shape))
-        self.register_buffer("gain", torch.full(shape, float(first_gain)))
+        self.register_buffer("gain", torch.ones(shape))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,14 +30,48 @@ class Normalizer(nn.Module):
         return x.sub_(self.mean).mul_(self.gain).clamp_(-_CLIP, _CLIP)
 
     def update(self, x: Tensor) -> None:
+        self._update_moments(x.flatten(0, 1).float())
+        torch.reciprocal(self.variance.sqrt() + 1e-4, out=self.gain)
+
+    def _update_moments(self, x: Tensor) -> Tensor:
+        """Returns the weight that these samples got."""
         self.updates += 1
         rate = (1 / self.updates).clamp(min=_SLOWEST_RATE)
-        offsets = x.float() - self.mean
+        offsets = x - self.mean
         shift = offsets.mean(0)
         spread = offsets.sub_(shift).square_().mean(0)
         self.variance.lerp_(spread + (1 - rate) * shift.square(), rate)
         self.mean += rate * shift
-        torch.reciprocal(self.variance.sqrt() + self.floor, out=self.gain)
+        return rate
+
+
+class PixelNormalizer(Normalizer):
+    """Amplifies pixels that are lit rarely and briefly, such as those on a ball's path.
+
+    1 / std alone would also amplify what is rare but stays, so a score's new digit would swamp
+    the network. The gain therefore shrinks with how little a pixel changes from step to step.
+    """
+
+    flicker: Tensor  # half the mean squared change in a step: the variance, if nothing lasts
+
+    _IMAGES = 8  # from each of two moments of a batch; neighbouring images are alike
+
+    def __init__(self, shape: tuple[int, ...], scale: float) -> None:
+        super().__init__(shape)
+        self._floor, self._least_gain = (scale / 255) ** 2, 4 / scale
+        self.register_buffer("flicker", torch.zeros(shape))
+        self.gain.fill_(self._least_gain)
+
+    def update(self, x: Tensor) -> None:
+        now, before = (
+            torch.cat([x[t - lag, : self._IMAGES] for t in (len(x) // 2, len(x) - 1)]).float()
+            for lag in (0, 1)
+        )
+        rate = self._update_moments(now)
+        self.flicker.lerp_(before.sub_(now).square_().mean(0) / 2, rate)
+        # A change that was sampled only as it ended has no variance to go with it.
+        gain = self.flicker.sqrt() / (self.variance.maximum(self.flicker) + self._floor)
+        torch.clamp(gain, min=self._least_gain, out=self.gain)
 
 
 class Centre(nn.Module):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from impala.arrays import Arrays, ArraySpec, Layout, torch_dtype
+from impala.arrays import Arrays, ArraySpec, Layout, allocate, torch_dtype
 from impala.envs.spaces import EnvSpec
 from impala.networks.config import NetworkConfig
 from impala.networks.distributions import distribution_for
@@ -49,6 +49,14 @@ class PolicyNetwork(nn.Module, ABC):
         layout["last_action"] = ArraySpec(action_shape, self.distribution.sample_dtype)
         layout["last_reward"] = ArraySpec(leading, torch.float32)
         return layout
+
+    def blank_inputs(self, batch: int) -> Arrays:
+        """Zeros, or the first category of an observation whose categories start elsewhere."""
+        inputs = allocate(self.input_layout(batch))
+        for part in self.spec.parts:
+            if part.starts:
+                inputs[part.name][:] = torch.tensor(part.starts).view(part.shape)
+        return inputs
 
     def step(self, inputs: Mapping[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         """Features [B, F] and the next state, from inputs [B, ...]."""

@@ -1,6 +1,7 @@
 """What an actor process does: fetch the weights, fill a chunk, hand it over."""
 
 import contextlib
+import os
 import random
 import traceback
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from impala.seeding import Stream, derive_seed
 from impala.transport.parameter_server import ParameterServer
 from impala.transport.queue import QueueWriter
 from impala.transport.shared_file import SharedFile
+
+_NICENESS = 5  # where cores are shared, the learner goes first: every actor waits for it
 
 
 class Player:
@@ -51,6 +54,7 @@ def actor_loop(
     """A deterministic run gives each actor a `page` of weights and a file for its state."""
     try:
         job = Job.unpack(job_file.read())
+        os.nice(_NICENESS)
         _seed_global_generators(seed)
         with compute_settings(1, job.settings.run.deterministic):
             player = Player(job, seed, state_file.read() if state_file else b"", queue.heartbeat)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import pickle
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -51,6 +52,17 @@ def encode(checkpoint: dict[str, Any]) -> bytes:
         return tensor.detach().cpu()
 
     return to_bytes({"format_version": FORMAT_VERSION, **map_tensors(finite_on_cpu, checkpoint)})
+
+
+def require_readable(data: bytes) -> None:
+    """Find out at the start, not at the resume, if a user's value is of a type that is refused."""
+    try:
+        from_bytes(data)
+    except pickle.UnpicklingError:
+        raise InputError(
+            "the settings, the spaces' keys or the torso's state hold an object that a checkpoint "
+            "cannot store; use plain str, int, float and bool"
+        ) from None
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -102,7 +102,9 @@ class Settings:
         return Settings(run, env, network, agent, values)
 
     def updated(self, **values: Any) -> "Settings":
-        return Settings.from_values(self.values | {k: v for k, v in values.items() if v is not None})
+        return Settings.from_values(
+            self.values | {k: v for k, v in values.items() if v is not None}
+        )
 
     @property
     def algorithm(self) -> Algorithm:

@@ -41,10 +41,10 @@ class InProcessActor:
         return 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": self._state}
+        return {"state": self._state or None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = state["state"]
+        self._state = state["state"] or b""
 
     def close(self) -> None:
         if self._player is not None:

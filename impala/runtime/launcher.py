@@ -141,13 +141,13 @@ class Launcher:
         for index, seat in enumerate(self._seats):
             weights = {name: torch.empty_like(x, device="cpu") for name, x in self._weights.items()}
             version = self._server.fetch(weights, index)
-            seats.append({"state": seat.state, "weights": weights, "version": version})
+            seats.append({"state": seat.state or None, "weights": weights, "version": version})
         return {"turn": self._turn, "seats": seats}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._turn = state["turn"]
         for index, (seat, saved) in enumerate(zip(self._seats, state["seats"], strict=True)):
-            seat.state = saved["state"]
+            seat.state = saved["state"] or b""
             self._server.publish(saved["weights"], saved["version"], index)
 
     def close(self) -> None:

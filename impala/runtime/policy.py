@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from impala.arrays import Arrays, allocate
+from impala.arrays import Arrays
 from impala.envs.batch import check_observation, check_reward
 from impala.envs.config import open_env
 from impala.envs.spaces import EnvSpec, describe
@@ -39,7 +39,7 @@ class Policy:
         return derive_seed(self._seed, Stream.EVALUATION, *path)
 
     def reset(self) -> None:
-        self._inputs = allocate(self.network.input_layout(1))
+        self._inputs = self.network.blank_inputs(1)
         self._state = self.network.initial_state(1)
         self.logits = np.zeros(0, np.float32)  # those of the last `act`
 

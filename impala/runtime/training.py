@@ -91,6 +91,7 @@ class _Training:
                 with checkpoints.reading_contents():
                     self._actors.load_state_dict(saved_actors)
             evaluator = stack.enter_context(contextlib.closing(Evaluator(self._job, self._network)))
+            checkpoints.require_readable(self._encode())
 
             stack.enter_context(files.claim(self._logdir))
             self._save()  # before any log exists, so that the same command always finds its run
@@ -145,22 +146,28 @@ class _Training:
             return None
         return saved["actors"]  # type: ignore[no-any-return]
 
-    def _save(self) -> None:
-        files, metrics, settings = self._files, self._metrics, self._job.settings
-        # A mean of fewer than 20 episodes may be luck, so it never beats a full one.
-        score = None if metrics.score is None else (metrics.has_full_score, metrics.score)
-        is_best = score is not None and (self._best is None or score > self._best)
-        data = checkpoints.encode({
+    def _score(self) -> tuple[bool, float] | None:
+        """For ranking: a mean of fewer than 20 episodes may be luck, and never beats a full one."""
+        metrics = self._metrics
+        return None if metrics.score is None else (metrics.has_full_score, metrics.score)
+
+    def _encode(self) -> bytes:
+        settings = self._job.settings
+        return checkpoints.encode({
             "algorithm": settings.run.algorithm,
             "config": settings.plain_values(),
-            "step": metrics.step,
+            "step": self._metrics.step,
             "network": self._network.state_dict(),
             "env_spec": self._job.spec.to_dict(),
             "learner": self._learner.state_dict(),
             "actors": self._actors.state_dict() if settings.run.deterministic else None,
-            "metrics": metrics.state_dict(),
-            "run": files.describe(self._logdir) | {"score": score},
+            "metrics": self._metrics.state_dict(),
+            "run": self._files.describe(self._logdir) | {"score": self._score()},
         })  # fmt: skip
+
+    def _save(self) -> None:
+        files, data, score = self._files, self._encode(), self._score()
+        is_best = score is not None and (self._best is None or score > self._best)
         try:
             checkpoints.write_atomically(files.save_path, data)
             if is_best:

@@ -41,7 +41,7 @@ def parse_flags(
             if name == "paths":
                 group.add_argument(name, nargs="+", metavar="LOGDIR", help=text)
                 continue
-            names = [f"-{n}" if len(n) == 1 else f"--{n}" for n in (name, *rules.aliases)]
+            names = [f"--{name}", *(f"-{n}" if len(n) == 1 else f"--{n}" for n in rules.aliases)]
             options: dict[str, Any] = {
                 "metavar": "|".join(rules.choices) or rules.kind.__name__.upper()
             }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from impala.arrays import allocate, torch_dtype
+from impala.arrays import torch_dtype
 from impala.errors import RunError, import_extra, one_line
 from impala.networks.policy_network import PolicyNetwork
 from impala.runtime.policy import load_policy
@@ -62,7 +62,7 @@ def main(options: Options) -> None:
         import_extra(module, "export")
     policy = load_policy(options.load_path)
     model = _OneStep(policy.network.to(memory_format=torch.contiguous_format)).eval()  # type: ignore[call-overload]
-    examples = allocate(policy.network.input_layout(2))
+    examples = policy.network.blank_inputs(2)
     examples["state"] = policy.network.initial_state(2)
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from impala.agents.impala.config import ImpalaConfig
-from impala.arrays import Arrays, ArraySpec, Layout, allocate, copy_arrays, episode_layout
+from impala.arrays import Arrays, ArraySpec, Layout, copy_arrays, episode_layout
 from impala.envs.batch import EnvBatch, Outcome
 from impala.networks.actor_critic import ActorCritic
 
@@ -37,7 +37,7 @@ class ImpalaActor:
         self._generator = torch.Generator().manual_seed(seed)
         count = len(envs.envs)
         # The inputs of the next step. The observations are views that the environments write to.
-        self._inputs = allocate(network.input_layout(count))
+        self._inputs = network.blank_inputs(count)
         self._inputs |= {name: torch.from_numpy(x) for name, x in envs.observations.items()}
         self._inputs["first"] = torch.ones(count, dtype=torch.bool)
         self._state = network.initial_state(count)

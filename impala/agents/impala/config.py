@@ -28,13 +28,13 @@ class ImpalaConfig:
     )
     rho_bar: float = setting(1.0, "Cap on the importance weights.", above=0)
     c_bar: float = setting(1.0, "Cap on the trace coefficients.", above=0)
-    entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", low=0)
+    entropy_cost: float = setting(0.0015, "Weight of the entropy bonus.", low=0)
     baseline_cost: float = setting(0.5, "Weight of the value loss.", low=0)
     clip_rewards: bool = setting(False, "Learn from rewards clipped to ±1.", atari=True)
     normalize_values: bool = setting(
         True, "Learn values in units of the returns' running spread (PopArt).", atari=False
     )
-    normalize_advantages: bool = setting(True, "Standardise the advantages of each batch.")
+    normalize_advantages: bool = setting(False, "Standardise the advantages of each batch.")
     replay_ratio: float = setting(1.0, "Updates on recent unrolls for each fresh one.", low=0)
     replay_batches: int = setting(16, "How many batches back a replayed unroll may be.", low=1)
     ratio_clip: float = setting(
@@ -45,13 +45,15 @@ class ImpalaConfig:
         "muon", "Giving decay, momentum or epsilon alone selects rmsprop.",
         choices=("muon", "adam", "rmsprop"),
     )  # fmt: skip
-    lr: float = setting(5e-4, "Learning rate. 0 also freezes the running statistics.", low=0)
+    lr: float = setting(7e-4, "Learning rate. 0 also freezes the running statistics.", low=0)
     lr_schedule: str = setting(
-        "constant", "linear reaches 0 at total_steps; inverse_sqrt divides by √(1 + step / lr_decay_steps).",
+        "inverse_sqrt",
+        "linear reaches 0 at total_steps. inverse_sqrt divides lr by "
+        "√(1 + step / lr_decay_steps), at most by 4.",
         choices=("constant", "linear", "inverse_sqrt"),
     )  # fmt: skip
     lr_decay_steps: int = setting(
-        250_000, "See lr_schedule.", low=1, needs=("lr_schedule", "inverse_sqrt")
+        100_000, "See lr_schedule.", low=1, needs=("lr_schedule", "inverse_sqrt")
     )
     decay: float = setting(0.99, "RMSProp's moving average.", low=0, high=1, needs=_RMSPROP)
     momentum: float = setting(0.0, "RMSProp's momentum.", low=0, high=1, needs=_RMSPROP)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from impala.agents.contracts import LearnerContext
 from impala.agents.impala.config import ImpalaConfig
 from impala.agents.impala.loss import Loss, impala_loss
-from impala.arrays import Arrays, ArraySpec, Chunk, Layout, allocate, layout_bytes
+from impala.arrays import Arrays, ArraySpec, Chunk, Layout, layout_bytes
 from impala.console import say
 from impala.errors import NonFiniteError
-from impala.maths.optimizers import Muon, RMSProp, lr_factor
+from impala.maths.optimizers import Adam, Muon, Optimizer, RMSProp, lr_factor
 from impala.networks.actor_critic import ActorCritic
 from impala.replay.unrolls import UnrollRing
 
@@ -21,7 +21,7 @@ class ImpalaLearner:
     def __init__(self, network: ActorCritic, config: ImpalaConfig, context: LearnerContext) -> None:
         self._network, self._config, self._context = network, config, context
         self._weights = list(network.parameters())
-        self._optimizer = _build_optimizer(network, config)
+        self._optimizers = _build_optimizers(network, config)
         envs = context.layout["reward"].shape[1]
         layout = context.layout | {"version": ArraySpec((1, envs), torch.int64)}
         self._ring = UnrollRing(layout, _ring_capacity(config, envs), context.device)
@@ -54,7 +54,8 @@ class ImpalaLearner:
         )
 
         loss = impala_loss(self._network, batch, config, self._bf16)
-        self._optimizer.zero_grad()
+        for weight in self._weights:
+            weight.grad = None
         loss.total.backward()
         norm = nn.utils.clip_grad_norm_(
             self._weights, config.max_grad_norm or math.inf, foreach=True
@@ -65,9 +66,8 @@ class ImpalaLearner:
         result = _as_finite_numbers(figures, self.updates)
 
         if lr > 0:
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            self._optimizer.step()
+            for optimizer in self._optimizers:
+                optimizer.step(lr)
             self._update_statistics(batch, loss, fresh)
         self.updates += 1
         return result | {"lr": lr}
@@ -83,7 +83,7 @@ class ImpalaLearner:
         state = {
             "updates": self.updates,
             "optimizer_name": self._config.optimizer,
-            "optimizer": self._optimizer.state_dict()["state"],
+            "optimizer": [optimizer.state_dict() for optimizer in self._optimizers],
             "generator": self._generator.get_state(),
         }
         if self._context.exact:
@@ -94,9 +94,8 @@ class ImpalaLearner:
         self.updates = state["updates"]
         self._generator.set_state(state["generator"])
         if state["optimizer_name"] == self._config.optimizer:
-            # Only the moments are restored, so that this run's own settings hold.
-            groups = self._optimizer.state_dict()["param_groups"]
-            self._optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})
+            for optimizer, saved in zip(self._optimizers, state["optimizer"], strict=True):
+                optimizer.load_state_dict(saved)
         else:
             say(f"The optimiser is now {self._config.optimizer}, so its moments start afresh.")
         if "ring" in state and self._ring.load_state_dict(state["ring"]):
@@ -115,14 +114,14 @@ def _as_finite_numbers(figures: dict[str, Tensor], update: int) -> dict[str, flo
     return numbers
 
 
-def _build_optimizer(network: ActorCritic, config: ImpalaConfig) -> torch.optim.Optimizer:
-    weights = list(network.parameters())
+def _build_optimizers(network: ActorCritic, config: ImpalaConfig) -> list[Optimizer]:
+    weights: list[Tensor] = list(network.parameters())
     if config.optimizer == "rmsprop":
-        return RMSProp(weights, config.lr, config.decay, config.momentum, config.epsilon)
+        return [RMSProp(weights, config.decay, config.momentum, config.epsilon)]
     if config.optimizer == "adam":
-        return torch.optim.Adam(weights, config.lr, eps=1e-4, fused=True)
+        return [Adam(weights)]
     matrices = {weight: None for weight in network.encoder.parameters() if weight.dim() > 1}
-    return Muon(list(matrices), [weight for weight in weights if weight not in matrices], config.lr)
+    return [Muon(list(matrices)), Adam([weight for weight in weights if weight not in matrices])]
 
 
 def _ring_capacity(config: ImpalaConfig, envs: int) -> int:
@@ -140,6 +139,6 @@ def learner_bytes(network: ActorCritic, config: ImpalaConfig, layout: Layout) ->
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        network.step(allocate(network.input_layout(3)), network.initial_state(3))
+        network.step(network.blank_inputs(3), network.initial_state(3))
     unrolls = _ring_capacity(config, envs) + config.batch_size
     return unrolls * layout_bytes(layout) // envs + sum(kept) * config.length * config.batch_size
