@@ -1,6 +1,7 @@
 """An Atari game with the standard preprocessing, straight on the emulator."""
 
 import json
+import math
 from typing import Any
 
 import ale_py
@@ -70,6 +71,8 @@ class Atari(gym.Env[np.ndarray, int]):
         self._held_action = _NOOP
         self._lives = 0
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
+        self._shrunk_screen = np.zeros_like(self._screens[0])
+        self._frame = np.zeros((SIDE, SIDE), np.uint8)
         # A pixel's four frames share one word, so a shift drops the oldest.
         self._words = np.zeros((SIDE, SIDE), "<u4")
         self._stack = self._words.view(np.uint8).reshape(SIDE, SIDE, STACK)
@@ -109,7 +112,17 @@ class Atari(gym.Env[np.ndarray, int]):
         return self._stack.copy(), float(reward), terminated, ale.game_truncated(), info
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
-        return cv2.resize(screen, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+        """As one area resize of the whole screen, but only the rows that changed are redone."""
+        bands = math.gcd(len(screen), SIDE)  # each shrinks independently of its neighbours
+        differs = screen.view(np.uint64) != self._shrunk_screen.view(np.uint64)
+        (changed,) = differs.reshape(bands, -1).any(1).nonzero()
+        if len(changed):
+            span = slice(changed[0], changed[-1] + 1)
+            source = screen.reshape(bands, -1)[span].reshape(-1, screen.shape[1])
+            target = self._frame.reshape(bands, -1)[span].reshape(-1, SIDE)
+            cv2.resize(source, target.shape[::-1], target, interpolation=cv2.INTER_AREA)
+            self._shrunk_screen[:] = screen
+        return self._frame
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()
