@@ -125,7 +125,8 @@ def main():
     print(
         f"{sent.count('SIGKILL')} kills and {sent.count('SIGSTOP')} stops of actors and "
         f"{arguments.launcher_kills} kills of the launcher in the first {4 * last_fault:,} frames; "
-        f"score {last['score']:.1f} at {last['frames']:,} frames after {time.monotonic() - started:.0f} s"
+        f"score {last['score']:.1f} at {last['frames']:,} frames "
+        f"after {time.monotonic() - started:.0f} s"
     )
     assert last["score"] >= arguments.target
 

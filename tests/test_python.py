@@ -93,7 +93,8 @@ def test_code_that_no_actor_can_import_travels_to_it():
 
         gymnasium.register("Mine-v0", Mine)
         for name, env in (("a", "Mine-v0"), ("b", lambda: Mine(length=2))):
-            print(impala.train(env=env, torso=Torso, actors=1, total_steps=256, save_path=name).score)
+            result = impala.train(env=env, torso=Torso, actors=1, total_steps=256, save_path=name)
+            print(result.score)
         print(impala.load_policy("a").network.feature_size)
     """
     result = run_python("-", input=textwrap.dedent(cell))
