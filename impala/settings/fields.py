@@ -74,6 +74,8 @@ def parse_all(values: Mapping[str, Any], known: dict[str, Setting], source: str)
         name = names[spelled]
         if name in parsed:
             raise InputError(f"{source}duplicate setting: {name} is given twice")
+        if isinstance(value, yaml_file.Plain) and not value:
+            raise InputError(f"{source}{name} has no value; give one, or write null for none")
         try:
             parsed[name] = None if value is None else parse(value, known[name])
         except InputError as error:

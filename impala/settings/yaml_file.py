@@ -60,14 +60,19 @@ def _decode(data: bytes) -> str:
 
 
 def parse(text: str, source: str) -> Any:
-    """Nested dicts and lists of text, with None for an empty value."""
+    """Nested dicts and lists of text, with None for `null`."""
+    # Text that was copied from a web page has no-break spaces for indentation and after colons.
+    text = re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
     text = re.sub(r"(?m)^[ \t]+(?=#|\r?$)", "", text)  # editors leave tabs on blank lines
     try:
         _check_nesting(text, source)
         documents = [_Reader(source).read(node, 0) for node in yaml.compose_all(text, _Loader)]
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        excerpt = "".join(text.splitlines()[line : line + 1])[:60]
+        raise InputError(
+            f"{source} line {line + 1} is not valid YAML ({error.problem}): {excerpt!r}"
+        ) from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{source} is not YAML text") from None
     documents = [document for document in documents if document is not None]
@@ -97,7 +102,7 @@ class _Reader:
         if node.tag.removeprefix(_TAG) not in _KNOWN_TAGS:
             raise self._error(node, f"the tag {node.tag} is not supported")
         if isinstance(node, yaml.ScalarNode):
-            if node.tag == _TAG + "null":
+            if node.tag == _TAG + "null" and (node.value or node.style or depth == 0):
                 return None
             return node.value.rstrip("\n") if node.style else Plain(node.value)
         if isinstance(node, yaml.SequenceNode):
@@ -137,4 +142,4 @@ def with_types(value: Any) -> Any:
             return kind(re.sub(r"(?i)^([-+]?)\.(inf|nan)$", r"\1\2", value))
         except ValueError:
             continue
-    return str(value)
+    return str(value) or None
