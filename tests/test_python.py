@@ -69,6 +69,15 @@ def test_an_error_in_a_callback_loses_nothing():
     assert load()["step"] > 0
 
 
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = os.openpty()
+    flags = ["--env=CartPole-v1", "--actors=0", "--total_steps=256"]
+    subprocess.run([sys.executable, ROOT / "main.py", *flags], stderr=theirs, check=True)
+    assert re.search(
+        r"100%\|.+\| step 256  score .+ frames/s  .+ left", os.read(ours, 9999).decode()
+    )
+
+
 def test_a_script_without_a_guard_is_told_so():
     Path("script.py").write_text("import impala\nimpala.train(env='CartPole-v1', actors=2)\n")
     result = run_python("script.py")

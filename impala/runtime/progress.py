@@ -1,6 +1,7 @@
 """A progress bar in a terminal, and plain lines anywhere else."""
 
 import contextlib
+import shutil
 import sys
 
 from tqdm import tqdm
@@ -8,6 +9,10 @@ from tqdm import tqdm
 from impala.console import say
 from impala.runtime.config import RunConfig
 from impala.runtime.logs import Row
+
+
+def _width() -> int:
+    return shutil.get_terminal_size().columns - 1
 
 
 class Progress:
@@ -20,7 +25,8 @@ class Progress:
                 total=max(step, run.total_steps),
                 initial=step,
                 bar_format="{percentage:3.0f}%|{bar}| {desc}",
-                dynamic_ncols=True,
+                ncols=_width(),
+                nrows=24,  # tqdm hides the bar on a terminal that reports no size
             )
 
     def show(self, row: Row, seconds: float) -> None:
@@ -36,7 +42,7 @@ class Progress:
         if self._bar is None:
             say(line)
             return
-        self._bar.n = min(step, self._run.total_steps)
+        self._bar.n, self._bar.ncols = min(step, self._run.total_steps), _width()
         with contextlib.suppress(OSError):
             self._bar.set_description_str(line)
 
