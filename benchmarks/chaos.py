@@ -4,7 +4,6 @@ python -m benchmarks.chaos fails on a hang, an orphan, an unreadable checkpoint 
 """
 
 import argparse
-import contextlib
 import os
 import random
 import signal
@@ -16,31 +15,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.time_to_score import MAIN
+from benchmarks.watching import actors_of, is_running, wait_for
 from impala.runtime import checkpoint
 from impala.runtime.logs import read_rows
-
-
-def wait_for(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.1)
-    return result
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def actors_of(pid):
-    actors = []
-    for child in psutil.Process(pid).children():
-        with contextlib.suppress(psutil.Error):
-            actors += [child] * ("--multiprocessing-fork" in child.cmdline())
-    return actors
 
 
 class Run:
@@ -61,7 +38,7 @@ class Run:
             assert self.process.poll() is None, f"the run ended; see {self.output.name}"
             return [actor for actor in actors_of(self.process.pid) if actor not in self.hit]
 
-        victim = chance.choice(wait_for(untouched, "an actor"))
+        victim = chance.choice(wait_for(untouched))
         number = signal.SIGSTOP if chance.random() < 0.25 else signal.SIGKILL
         victim.send_signal(number)
         self.hit.add(victim)
@@ -71,7 +48,7 @@ class Run:
         children = psutil.Process(self.process.pid).children(recursive=True)
         self.process.kill()
         self.process.wait()
-        wait_for(lambda: not any(map(is_running, children)), "orphans to end", seconds=10)
+        wait_for(lambda: not any(map(is_running, children)), seconds=10)
         return checkpoint.load(self.path)["step"]
 
     def step(self):
@@ -96,7 +73,7 @@ def main():
     shared_memory, started, sent = set(os.listdir("/dev/shm")), time.monotonic(), []
     run.start()
     try:
-        wait_for(run.log.exists, "the logs")
+        wait_for(run.log.exists)
         for fault in faults:
             time.sleep(chance.uniform(0, 2 * arguments.mean_gap))
             if fault == "actor":
@@ -108,9 +85,9 @@ def main():
                 )
                 run.start()
         # The faults are over: the run must still be moving, and may now stop at its target.
-        wait_for(lambda: actors_of(run.process.pid), "an actor")
+        wait_for(lambda: actors_of(run.process.pid))
         last_fault = run.step()
-        wait_for(lambda: run.step() > last_fault, "progress")
+        wait_for(lambda: run.step() > last_fault)
         run.process.terminate()
         assert run.process.wait(10) == 143
         run.start(f"--target_score={arguments.target}", "--total_steps=1e6")

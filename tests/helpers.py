@@ -13,6 +13,7 @@ import psutil
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.watching import actors_of, wait_for
 from impala.agents.contracts import LearnerContext
 from impala.arrays import Chunk, allocate
 from impala.envs.config import inspect_env
@@ -28,20 +29,6 @@ ENVIRON = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
 def as_flags(settings):
     text = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in settings.items()}
     return [f"--{name}={value}" for name, value in text.items()]
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return result
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def read_metrics(logdir="logs", key="step"):
@@ -88,11 +75,7 @@ class Program:
         return psutil.Process(self.pid).children(recursive=True)
 
     def actors(self):
-        found = []
-        for child in self.children():
-            with contextlib.suppress(psutil.Error):
-                found += [child] * ("--multiprocessing-fork" in child.cmdline())
-        return found
+        return actors_of(self.pid)
 
     def progress(self):
         assert self.process.poll() is None, self.stderr

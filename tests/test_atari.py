@@ -1,4 +1,5 @@
 import ale_py
+import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -48,6 +49,17 @@ def test_every_game_goes_on_exactly_from_its_saved_state(game):
         assert outcome == expected and np.array_equal(ours, theirs)
         if outcome[1] or outcome[2]:
             assert np.array_equal(first.reset()[0], second.reset()[0])
+
+
+@pytest.mark.parametrize("game", ["carnival", "air_raid", "journey_escape", "pong"])
+def test_shrinking_only_changed_rows_gives_the_same_pixels_at_any_screen_height(game):
+    env = Atari(game)
+    random, screen = np.random.default_rng(0), np.zeros(env.ale.getScreenDims(), np.uint8)
+    for _ in range(100):
+        top = random.integers(len(screen))
+        screen[top : top + random.integers(30)] = random.integers(256, size=160)
+        expected = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
+        assert np.abs(env._shrink(screen).astype(int) - expected).max() <= (len(screen) != 210)
 
 
 def test_sticky_actions_repeat_a_quarter_of_the_frames():

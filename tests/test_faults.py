@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 import impala
-from helpers import ROOT, is_running, load, read_metrics, read_tensorboard, wait_for
+from benchmarks.watching import is_running, wait_for
+from helpers import ROOT, load, read_metrics, read_tensorboard
 from impala.machine import usable_cores, usable_memory
 from impala.runtime.supervision import Health
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import impala
-from helpers import DATA, assert_same_tensors, load, read_metrics, read_tensorboard, wait_for
+from benchmarks.watching import wait_for
+from helpers import DATA, assert_same_tensors, load, read_metrics, read_tensorboard
 
 SMALL = {"env": "CartPole-v1", "actors": 0}
 # Sizes that divide nothing, and games that end.

@@ -58,7 +58,7 @@ def test_trains_acts_and_exports(cli, case, lstm):
     for _ in range(3):
         inputs = {p.name: np.array([p.pick(observation)], p.dtype) for p in policy.spec.parts}
         if lstm:
-            inputs["last_action"] = np.zeros_like(policy._inputs["last_action"])
+            inputs["last_action"] = np.zeros_like(policy.network.blank_inputs(1)["last_action"])
             inputs |= {"last_reward": np.zeros(1, "f"), "state": np.zeros((1, 512), "f")}
         policy.reset()
         action = policy.act(observation)

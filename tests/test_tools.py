@@ -16,6 +16,7 @@ from PIL import Image
 import impala
 from helpers import ENVIRON, Parts, load, read_metrics, read_tensorboard, settings_for
 from impala.envs.atari import MAX_FRAMES
+from impala.runtime.job import Job
 from impala.tools import bench, plot
 
 
@@ -34,8 +35,6 @@ def test_eval_prints_one_json_object_and_repeats_with_its_seed(program, cli):
 
 
 def test_a_new_process_gets_the_learners_logits_from_the_checkpoint_alone(monkeypatch):
-    from impala.runtime.job import Job
-
     built, build = [], Job.build_network
     monkeypatch.setattr(Job, "build_network", lambda job: built.append(build(job)) or built[-1])
     train_briefly(game_name="pong", device="cpu")

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 
-from helpers import wait_for
+from benchmarks.watching import wait_for
 from impala.arrays import ArraySpec, allocate
 from impala.transport.parameter_server import ParameterServer
 from impala.transport.queue import SharedQueue

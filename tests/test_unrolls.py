@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
-from helpers import Parts, load, read_metrics, read_tensorboard, wait_for
+from benchmarks.watching import wait_for
+from helpers import Parts, load, read_metrics, read_tensorboard
 from impala.agents.impala import learner as learner_module
 from impala.agents.impala.loss import impala_loss
 from impala.arrays import ArraySpec
@@ -52,14 +53,12 @@ def test_every_transition_reaches_the_loss_once_and_none_is_false(batches, actor
 @pytest.mark.parametrize(("end", "advantage"), [("truncated", 0), ("terminated", -1), ("both", -1)])
 def test_a_time_limit_bootstraps_from_the_final_observation(monkeypatch, end, advantage):
     # V is 1 up to and at the cut, and 100 in the next episode.
-    def step(self, inputs, state):
+    def encode(self, inputs):
         in_episode, ever, _ = inputs["observation"].unbind(-1)
-        return torch.where(in_episode == ever, 1.0, 100.0)[:, None].expand(-1, 128), state
+        return torch.where(in_episode == ever, 1.0, 100.0)[:, None].expand(-1, 128)
 
+    monkeypatch.setattr("impala.networks.policy_network.PolicyNetwork._encode", encode)
     monkeypatch.setattr("impala.networks.normalizers.ValueHead.forward", lambda _, x: x[..., 0])
-    monkeypatch.setattr(
-        "impala.networks.policy_network.PolicyNetwork._encode", lambda s, x: step(s, x, None)[0]
-    )
     parts = Parts(
         env=COUNTER, env_kwargs={"reward": 0, "end": end}, length=5, gamma=1, vtrace_lambda=1
     )
