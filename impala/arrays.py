@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,15 +24,14 @@ class ArraySpec(NamedTuple):
 
 Layout = dict[str, ArraySpec]
 Arrays = dict[str, Tensor]
+Order = Mapping[str, int]  # what the learner tells an actor about the next chunk
+
+NO_ORDER: Order = MappingProxyType({})
 
 
 @dataclass
 class Chunk:
-    """One delivery from an actor. `arrays` is only valid until the chunk is released.
-
-    Beside the algorithm's own, it holds `episode_return` and `episode_length`, which have one
-    entry for each step taken. The length is 0 except where an episode ended.
-    """
+    """One delivery from an actor. `arrays` is only valid until the chunk is released."""
 
     arrays: Arrays
     actor: int
@@ -39,6 +39,7 @@ class Chunk:
 
 
 def episode_layout(shape: tuple[int, ...]) -> Layout:
+    """One entry for each step taken. The length is 0 except where an episode ended."""
     return {
         "episode_return": ArraySpec(shape, torch.float64),
         "episode_length": ArraySpec(shape, torch.int64),
@@ -77,6 +78,10 @@ def copy_arrays(target: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> N
 
 def torch_dtype(name: str) -> torch.dtype:
     return torch.from_numpy(np.empty(0, name)).dtype
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -7,18 +7,28 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from impala.api import train
 from impala.errors import InputError, Interrupted, RunError, did_you_mean
 
-_TOOLS = {"eval": "evaluate", "plot": "plot", "export": "export", "bench": "bench"}
+_TOOLS = {
+    "eval": "evaluate",
+    "plot": "plot",
+    "export": "export",
+    "bench": "bench",
+    "actor": "actor",
+}
 _DESCRIPTION = """Train an agent, or resume its training.
+
+With -a NAME, --help lists that algorithm's flags and defaults.
 
 Other commands, each with its own --help:
   eval     score a checkpoint, film it or watch it
   plot     draw learning curves
   export   write the policy as ONNX
   bench    measure this machine and suggest sizes
+  actor    add this machine's actors to a run over Redis
 
 A flag beats the config file, which beats a resumed checkpoint, which beats the [defaults]."""
 
@@ -45,22 +55,31 @@ def _run(arguments: list[str]) -> None:
     _on_signals(lambda number, frame: os._exit(128 + number))
     module = f"impala.tools.{_TOOLS[command]}" if command in _TOOLS else "impala.runtime.training"
     tool = importlib.import_module(module)
+    from impala.runtime.shorthands import Shorthands
     from impala.settings.fields import parse_all, settings_of
     from impala.settings.flags import parse_flags
 
     if command == "train":
         # Until training listens for signals itself, there is nothing to save or to clean up.
-        train(**parse_flags(arguments, _training_sections(), f"{program} [train]", _DESCRIPTION))
+        flags = _training_flags(arguments, program)
+        if parse_all({"test": flags.get("test", False)}, settings_of(Shorthands), "")["test"]:
+            _on_signals(_interrupt)
+            importlib.import_module("impala.tools.evaluate").play_instead_of_training(flags)
+        else:
+            train(**flags)
     else:
         flags = parse_flags(arguments, [tool.Options], f"{program} {command}", tool.__doc__ or "")
         _on_signals(_interrupt)
         tool.main(tool.Options(**parse_all(flags, settings_of(tool.Options), "")))
 
 
-def _training_sections() -> list[type]:
+def _training_flags(arguments: list[str], program: str) -> dict[str, Any]:
+    """Every algorithm's flags are read. The help lists those of the one that was asked for."""
     from impala.agents import ALGORITHMS
-    from impala.runtime.config import SHARED_SECTIONS
+    from impala.runtime.config import SHARED_SECTIONS, all_settings, settings_for_algorithm
+    from impala.runtime.shorthands import Shorthands
     from impala.settings.fields import setting
+    from impala.settings.flags import parse_flags
 
     @dataclass(frozen=True)
     class ConfigFile:
@@ -68,7 +87,11 @@ def _training_sections() -> list[type]:
 
         config: str | None = setting(None, "A YAML file of settings, or a preset's name.")
 
-    return [ConfigFile, *SHARED_SECTIONS, *(algorithm.config for algorithm in ALGORITHMS.values())]
+    words = [word.rpartition("=")[2] for word in arguments]
+    name = next((word for word in words if word in ALGORITHMS), "impala")
+    sections = [ConfigFile, *SHARED_SECTIONS, Shorthands, ALGORITHMS[name].config]
+    known = all_settings() | settings_for_algorithm(name)
+    return parse_flags(arguments, sections, f"{program} [train]", _DESCRIPTION, known)
 
 
 def _on_signals(handler: "signal._HANDLER") -> None:

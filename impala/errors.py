@@ -2,12 +2,19 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
+
+_CREDENTIALS = re.compile(r"(?<=redis://).*(?=@)|(?<=rediss://).*(?=@)|(?<=password=)[^\s&]+")
 
 
 class InputError(ValueError):
     """Wrong input from the user. The command line exits with status 2."""
+
+    def __init__(self, *args: object) -> None:
+        # Such a message often quotes the input, which may be a URL with a password.
+        super().__init__(*(_CREDENTIALS.sub("***", x) if isinstance(x, str) else x for x in args))
 
 
 class RunError(RuntimeError):

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     ENVIRONMENT = 3
     POLICY = 4
     EVALUATION = 5
+    NOISE = 6
 
 
 def derive_seed(seed: int, *path: int) -> int:

@@ -46,7 +46,7 @@ def load_emulator(game: str, max_frames: int = MAX_FRAMES) -> ale_py.ALEInterfac
 
 
 class Atari(gym.Env[np.ndarray, int]):
-    """Observations are [84, 84, 4] uint8, oldest frame first. Rewards are the raw score.
+    """Observations are [side, side, stack] uint8, oldest frame first. Rewards are the raw score.
 
     An episode is a whole game; `info["life_lost"]` tells the learner where a life ended.
     """
@@ -60,30 +60,35 @@ class Atari(gym.Env[np.ndarray, int]):
         sticky_actions: float = 0.0,
         full_action_space: bool = False,
         max_frames: int = MAX_FRAMES,
+        max_noops: int = MAX_NOOPS,
+        stack: int = STACK,
+        side: int = SIDE,
     ) -> None:
         self.ale = ale = load_emulator(game, max_frames)
+        self._power_on, self._max_noops = ale.cloneState(include_rng=True), max_noops
         actions = ale.getLegalActionSet() if full_action_space else ale.getMinimalActionSet()
         self._actions = [action.value for action in actions]
         self.action_space = gym.spaces.Discrete(len(actions))  # type: ignore[assignment]
-        self.observation_space = gym.spaces.Box(0, 255, (SIDE, SIDE, STACK), np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, (side, side, stack), np.uint8)
         # Sticky actions are drawn here because the emulator does not save its last action.
         self._sticky_actions = sticky_actions
         self._held_action = _NOOP
         self._lives = 0
         self._screens = np.zeros((2, *ale.getScreenDims()), np.uint8)
         self._shrunk_screen = np.zeros_like(self._screens[0])
-        self._frame = np.zeros((SIDE, SIDE), np.uint8)
-        # A pixel's four frames share one word, so a shift drops the oldest.
-        self._words = np.zeros((SIDE, SIDE), "<u4")
-        self._stack = self._words.view(np.uint8).reshape(SIDE, SIDE, STACK)
+        self._frame = np.zeros((side, side), np.uint8)
+        self._stack = np.zeros((side, side, stack), np.uint8)
+        self._bytes = self._stack.reshape(-1)
         cv2.setNumThreads(0)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
+        if seed is not None:  # parts of the console outlast a reset
+            self.ale.restoreState(self._power_on)
         self.ale.reset_game()
-        for _ in range(self.np_random.integers(1, MAX_NOOPS + 1)):
+        for _ in range(self._max_noops and self.np_random.integers(1, self._max_noops + 1)):
             self.ale.act(_NOOP)
             if self.ale.game_over():
                 self.ale.reset_game()
@@ -103,7 +108,7 @@ class Atari(gym.Env[np.ndarray, int]):
             if frame == FRAME_SKIP - 2:
                 ale.getScreenGrayscale(before_last)
         ale.getScreenGrayscale(last)
-        self._words >>= 8
+        self._bytes[:-1] = self._bytes[1:]  # drops each pixel's oldest frame
         self._stack[..., -1] = self._shrink(np.maximum(before_last, last, out=last))
 
         lives_before, self._lives = self._lives, ale.lives()
@@ -113,13 +118,14 @@ class Atari(gym.Env[np.ndarray, int]):
 
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
         """As one area resize of the whole screen, but only the rows that changed are redone."""
-        bands = math.gcd(len(screen), SIDE)  # each shrinks independently of its neighbours
+        side = len(self._frame)
+        bands = math.gcd(len(screen), side)  # each shrinks independently of its neighbours
         differs = screen.view(np.uint64) != self._shrunk_screen.view(np.uint64)
         (changed,) = differs.reshape(bands, -1).any(1).nonzero()
         if len(changed):
             span = slice(changed[0], changed[-1] + 1)
             source = screen.reshape(bands, -1)[span].reshape(-1, screen.shape[1])
-            target = self._frame.reshape(bands, -1)[span].reshape(-1, SIDE)
+            target = self._frame.reshape(bands, -1)[span].reshape(-1, side)
             cv2.resize(source, target.shape[::-1], target, interpolation=cv2.INTER_AREA)
             self._shrunk_screen[:] = screen
         return self._frame

@@ -67,37 +67,46 @@ class EnvBatch:
         self, config: EnvConfig, spec: EnvSpec, count: int, seed: int, heartbeat: Callable[[], None]
     ) -> None:
         self.spec, self._heartbeat, self._has_lives = spec, heartbeat, config.is_atari
-        self.observations = {p.name: np.zeros((count, *p.shape), p.dtype) for p in spec.parts}
-        self._returns, self._lengths = [0.0] * count, [0] * count
+        self._config = config
         self.envs: list[Any] = []
-        for index in range(count):
-            self.envs.append(make_env(config))
+        self.restart([derive_seed(seed, Stream.ENVIRONMENT, index) for index in range(count)])
+
+    def restart(self, seeds: list[int]) -> None:
+        """Begin one episode for each seed, in new arrays. Environments are made as needed."""
+        count, parts = len(seeds), self.spec.parts
+        self.observations = {p.name: np.zeros((count, *p.shape), p.dtype) for p in parts}
+        self.returns, self._lengths = [0.0] * count, [0] * count
+        for index, seed in enumerate(seeds):
+            if index == len(self.envs):
+                self.envs.append(make_env(self._config))
             # Many environments pass their seed on to a generator that takes only 31 bits.
-            env_seed = derive_seed(seed, Stream.ENVIRONMENT, index) % 2**31
-            self._store(self.observations, index, self.envs[index].reset(seed=env_seed)[0])
-            heartbeat()
+            self._store(self.observations, index, self.envs[index].reset(seed=seed % 2**31)[0])
+            self._heartbeat()
         self.final_observations = {name: x.copy() for name, x in self.observations.items()}
 
     def _store(self, target: Observations, index: int, observation: Any) -> None:
         for part in self.spec.parts:
             target[part.name][index] = check_observation(part, part.pick(observation))
 
-    def step(self, samples: np.ndarray) -> Outcome:
-        count = len(self.envs)
+    def step(self, samples: np.ndarray, playing: np.ndarray | None = None) -> Outcome:
+        """With `playing`, only those environments step, and none is reset."""
+        count = len(self.returns)
         kinds = (np.float32, np.bool_, np.bool_, np.float64, np.int64)
         outcome = Outcome(*(np.zeros(count, kind) for kind in kinds))
         for index, action in enumerate(self.spec.actions.for_env(samples)):
+            if playing is not None and not playing[index]:
+                continue
             env = self.envs[index]
             observation, reward, terminated, truncated, info = env.step(action)
             outcome.reward[index] = reward = check_reward(reward)
             outcome.terminal[index] = terminated or (self._has_lives and info["life_lost"])
-            self._returns[index] += reward
+            self.returns[index] += reward
             self._lengths[index] += 1
-            if terminated or truncated:
-                outcome.ended[index] = True
-                outcome.episode_return[index] = self._returns[index]
+            outcome.ended[index] = ended = terminated or truncated
+            if ended and playing is None:
+                outcome.episode_return[index] = self.returns[index]
                 outcome.episode_length[index] = self._lengths[index]
-                self._returns[index], self._lengths[index] = 0.0, 0
+                self.returns[index], self._lengths[index] = 0.0, 0
                 self._store(self.final_observations, index, observation)
                 observation, _ = env.reset()
             self._store(self.observations, index, observation)
@@ -109,10 +118,10 @@ class EnvBatch:
         if not isinstance(self.envs[0], Atari):
             return None
         games = [env.state_dict() for env in self.envs]
-        return {"games": games, "returns": list(self._returns), "lengths": list(self._lengths)}
+        return {"games": games, "returns": list(self.returns), "lengths": list(self._lengths)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._returns, self._lengths = list(state["returns"]), list(state["lengths"])
+        self.returns, self._lengths = list(state["returns"]), list(state["lengths"])
         for index, (env, game) in enumerate(zip(self.envs, state["games"], strict=True)):
             self._store(self.observations, index, env.load_state_dict(game))
 

@@ -1,6 +1,7 @@
 """Which environment a run uses, and how one is built."""
 
 import contextlib
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,16 @@ class EnvConfig:
     full_action_space: bool = setting(
         False, "All 18 actions instead of the game's own set.", fixed=True, needs=ON_ATARI
     )
+    noop_init: int = setting(
+        atari.MAX_NOOPS, "A game starts with up to this many idle frames.",
+        low=0, high=10_000, needs=ON_ATARI,
+    )  # fmt: skip
+    stack_images: int = setting(
+        atari.STACK, "Frames in an observation.", low=1, high=16, fixed=True, needs=ON_ATARI
+    )
+    image_dim: int = setting(
+        atari.SIDE, "Their height and width.", low=16, high=160, fixed=True, needs=ON_ATARI
+    )
 
     @property
     def is_atari(self) -> bool:
@@ -79,7 +90,14 @@ def atari_settings(env_id: str) -> dict[str, Any] | None:
 def make_env(config: EnvConfig, render: bool = False) -> gym.Env[Any, Any]:
     """One environment. With `render`, its `render()` returns pictures if it has any."""
     if config.env is None:
-        return atari.Atari(config.game_name, config.sticky_actions, config.full_action_space)
+        return atari.Atari(
+            config.game_name,
+            config.sticky_actions,
+            config.full_action_space,
+            max_noops=config.noop_init,
+            stack=config.stack_images,
+            side=config.image_dim,
+        )
     if config.env.endswith("()"):
         env = find_code(config.env, gym.Env, "env")(**config.env_kwargs)
         if not isinstance(env, gym.Env):
@@ -120,4 +138,5 @@ def open_env(config: EnvConfig, render: bool = False) -> gym.Env[Any, Any]:
 
 def inspect_env(config: EnvConfig) -> EnvSpec:
     with contextlib.closing(open_env(config)) as env:
-        return describe(env.observation_space, env.action_space, config.drop_observations)
+        spec = describe(env.observation_space, env.action_space, config.drop_observations)
+    return dataclasses.replace(spec, stacked_frames=config.stack_images if config.is_atari else 0)

@@ -90,9 +90,12 @@ class Actions:
 class EnvSpec:
     parts: tuple[Part, ...]
     actions: Actions
+    # The observation's last axis is this many frames, oldest first; 0 if that is not known.
+    # It follows from the settings, so it is neither stored nor compared.
+    stacked_frames: int = dataclasses.field(default=0, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {key: dataclasses.asdict(self)[key] for key in ("parts", "actions")}
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> "EnvSpec":

@@ -95,13 +95,14 @@ class Muon(Optimizer):
 class Adam(Optimizer):
     EPSILON = 1e-4  # for a summed loss
 
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[Tensor], epsilon: float = EPSILON) -> None:
         super().__init__(weights, {"mean": 0, "square": 0})
+        self._epsilon = epsilon
 
     def _move(self, weight: Tensor, gradient: Tensor, lr: float, **moments: Tensor) -> None:
         mean = moments["mean"].lerp_(gradient, 0.1)
         square = moments["square"].mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        root = (square / (1 - 0.999**self.count)).sqrt_().add_(self.EPSILON)
+        root = (square / (1 - 0.999**self.count)).sqrt_().add_(self._epsilon)
         weight.addcdiv_(mean, root, value=-lr / (1 - 0.9**self.count))
 
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from impala.envs.config import OFF_ATARI
 from impala.envs.spaces import EnvSpec
 from impala.settings.fields import setting
+
+_LSTM = ("lstm", True)
 
 
 @dataclass(frozen=True)
@@ -11,8 +14,8 @@ class NetworkConfig:
     """Network"""
 
     network: str | None = setting(
-        None, "The torso. The default is shallow for images and mlp otherwise.",
-        choices=("shallow", "nature", "resnet", "mlp"), fixed=True, needs=("torso", None),
+        None, "The torso. The default is shallow for images (for ES, elu) and mlp otherwise.",
+        choices=("shallow", "nature", "resnet", "elu", "mlp"), fixed=True, needs=("torso", None),
     )  # fmt: skip
     torso: str | None = setting(
         None, "Your own torso instead, as module:Class.", fixed=True, code_suffix=""
@@ -29,8 +32,19 @@ class NetworkConfig:
         fixed=True,
     )  # fmt: skip
 
-    def name_for(self, spec: EnvSpec) -> str | None:
+    lstm_units: int = setting(256, "The LSTM's size.", low=1, high=8192, fixed=True, needs=_LSTM)
+    lstm_skip: bool = setting(
+        False, "The heads see the torso's features beside the LSTM's.", fixed=True, needs=_LSTM
+    )
+    mlp_units: tuple[int, ...] = setting(
+        (128, 128), "The sizes of the MLP's layers.", low=1, high=8192, fixed=True, needs=OFF_ATARI
+    )
+    mlp_activation: str = setting(
+        "tanh", "The MLP's activation.", choices=("tanh", "relu"), fixed=True, needs=OFF_ATARI
+    )
+
+    def name_for(self, spec: EnvSpec, for_images: str = "shallow") -> str | None:
         """The torso that `network` comes to on these spaces; None for a user's own."""
         if self.network or self.torso:
             return self.network
-        return "shallow" if any(part.kind == "image" for part in spec.parts) else "mlp"
+        return for_images if any(part.kind == "image" for part in spec.parts) else "mlp"

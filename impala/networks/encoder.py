@@ -72,6 +72,7 @@ class Encoder(nn.Module):
             shapes["vector"] = (size,)
 
         self._own_torso = config.torso is not None
+        self.is_mlp = list(shapes) == ["vector"] and not self._own_torso
         try:
             self.torsos = nn.ModuleList(_build_torsos(shapes, config)).eval()
             with torch.no_grad():
@@ -100,6 +101,10 @@ class Encoder(nn.Module):
             inputs["vector"] = _join(vectors)
         return self._apply_torsos(inputs)
 
+    def vector(self, observations: Mapping[str, Tensor]) -> Tensor:
+        """The input of the torso, where `is_mlp`."""
+        return _join([item.forward(observations[item.part.name]) for item in self._inputs])
+
     def _apply_torsos(self, inputs: dict[str, Tensor]) -> Tensor:
         if self._own_torso and len(inputs) > 1:
             return _join([self.torsos[0](inputs)])
@@ -127,7 +132,7 @@ def _build_torsos(shapes: dict[str, tuple[int, ...]], config: NetworkConfig) -> 
         build = find_code(config.torso, nn.Module, "torso")
         return [build(shapes if len(shapes) > 1 else next(iter(shapes.values())))]
     return [
-        torsos.mlp(math.prod(shape))
+        torsos.mlp(math.prod(shape), config.mlp_units, config.mlp_activation)
         if len(shape) == 1 or config.network == "mlp"
         else torsos.convolutional(config.network or "shallow", shape, config.normalize_features)
         for shape in shapes.values()

@@ -12,7 +12,7 @@ from impala.networks.config import NetworkConfig
 from impala.networks.distributions import distribution_for
 from impala.networks.encoder import Encoder
 
-LSTM_UNITS = 256
+LSTM_UNITS = NetworkConfig().lstm_units  # the default
 
 
 class PolicyNetwork(nn.Module, ABC):
@@ -29,13 +29,18 @@ class PolicyNetwork(nn.Module, ABC):
         self.encoder = Encoder(spec.parts, config)
         self.distribution = distribution_for(spec.actions)
         lstm_inputs = self.encoder.size + self.distribution.width + 1
-        self.lstm = nn.LSTMCell(lstm_inputs, LSTM_UNITS) if config.lstm else None
-        self.state_size = 2 * LSTM_UNITS if config.lstm else 0
-        self.feature_size = LSTM_UNITS if config.lstm else self.encoder.size
+        self._units = config.lstm_units if config.lstm else 0
+        self._skip = self.encoder.size if config.lstm_skip or not config.lstm else 0
+        self.lstm = nn.LSTMCell(lstm_inputs, self._units) if config.lstm else None
+        self.state_size, self.feature_size = 2 * self._units, self._units + self._skip
 
     @abstractmethod
     def logits(self, features: Tensor) -> Tensor:
         """The input of `distribution`."""
+
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """Actions as this algorithm takes them when it is not told to be greedy."""
+        return self.distribution.sample(logits, generator)
 
     def initial_state(self, batch: int) -> Tensor:
         return torch.zeros(batch, self.state_size, device=next(self.parameters()).device)
@@ -84,5 +89,6 @@ class PolicyNetwork(nn.Module, ABC):
     def _recur(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if self.lstm is None:
             return x, state
-        hidden, cell = self.lstm(x, (state[:, :LSTM_UNITS], state[:, LSTM_UNITS:]))
-        return hidden, torch.cat([hidden, cell], 1)
+        hidden, cell = self.lstm(x, (state[:, : self._units], state[:, self._units :]))
+        features = torch.cat([hidden, x[:, : self._skip]], 1) if self._skip else hidden
+        return features, torch.cat([hidden, cell], 1)

@@ -1,5 +1,6 @@
 """The published torsos. Each maps [N, ...] floats to [N, features]."""
 
+import itertools
 import math
 
 import torch
@@ -14,7 +15,6 @@ _CONVOLUTIONS = {
 }
 _SMALLEST_SIDE = 36  # for those kernels
 _LARGEST_SIDE = 128
-_MLP_UNITS = 128
 
 
 class _Residual(nn.Module):
@@ -49,9 +49,13 @@ def _initialised(layers: list[nn.Module], gain: float = math.sqrt(2)) -> nn.Sequ
     return torso
 
 
-def mlp(inputs: int) -> nn.Sequential:
-    first, second = nn.Linear(inputs, _MLP_UNITS), nn.Linear(_MLP_UNITS, _MLP_UNITS)
-    return _initialised([nn.Flatten(), first, nn.Tanh(), second, nn.Tanh()])
+def mlp(
+    inputs: int, units: tuple[int, ...] = (128, 128), activation: str = "tanh"
+) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for sizes in itertools.pairwise((inputs, *units)):
+        layers += [nn.Linear(*sizes), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+    return _initialised(layers)
 
 
 def convolutional(name: str, shape: tuple[int, ...], normalize_features: bool) -> nn.Sequential:
@@ -68,6 +72,10 @@ def convolutional(name: str, shape: tuple[int, ...], normalize_features: bool) -
             layers += [_Residual(width), _Residual(width)]
             channels = width
         layers.append(nn.ReLU())
+    elif name == "elu":
+        units = 256
+        for inputs in (channels, 32, 32, 32):
+            layers += [nn.Conv2d(inputs, 32, 3, 2, padding=1), nn.ELU(inplace=True)]
     else:
         convolutions, units = _CONVOLUTIONS[name]
         for depth, (width, kernel, stride) in enumerate(convolutions):
@@ -90,5 +98,6 @@ def convolutional(name: str, shape: tuple[int, ...], normalize_features: bool) -
         ]
     else:
         layers.append(nn.Linear(size, units))
+    layers.append(nn.ELU() if name == "elu" else nn.ReLU())
     # At the usual gain each residual block would double the activations' variance.
-    return _initialised([*layers, nn.ReLU()], 1.0 if name == "resnet" else math.sqrt(2))
+    return _initialised(layers, 1.0 if name == "resnet" else math.sqrt(2))

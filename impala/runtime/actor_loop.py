@@ -9,7 +9,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from impala.envs.batch import EnvBatch
 from impala.errors import NonFiniteError
 from impala.machine import compute_settings, find_device
 from impala.runtime.checkpoint import from_bytes, to_bytes
@@ -28,8 +27,8 @@ class Player:
     def __init__(self, job: Job, seed: int, state: bytes, heartbeat: Callable[[], None]) -> None:
         settings = job.settings
         network = job.build_network().to(find_device(settings.run.actor_device, "--actor_device"))
-        self.weights = network.state_dict()
-        self.envs = EnvBatch(settings.env, job.spec, settings.run.envs_per_actor, seed, heartbeat)
+        self.network, self.weights = network, network.state_dict()
+        self.envs = job.make_envs(settings.run.envs_per_actor, seed, heartbeat)
         policy_seed = derive_seed(seed, Stream.POLICY)
         self.actor = settings.algorithm.actor(network, settings.agent, self.envs, policy_seed)
         if state:
@@ -55,13 +54,13 @@ def actor_loop(
     try:
         job = Job.unpack(job_file.read())
         os.nice(_NICENESS)
-        _seed_global_generators(seed)
+        seed_global_generators(seed)
         with compute_settings(1, job.settings.run.deterministic):
             player = Player(job, seed, state_file.read() if state_file else b"", queue.heartbeat)
             with contextlib.closing(player.envs):
                 while (slot := queue.acquire()) is not None:
                     version = server.fetch(player.weights, page)
-                    player.actor.fill(slot)
+                    player.actor.fill(slot, queue.order)
                     if state_file:
                         state_file.write(player.save())
                     queue.commit(version)
@@ -71,7 +70,7 @@ def actor_loop(
         queue.report(traceback.format_exc().rstrip(), fatal=False)
 
 
-def _seed_global_generators(seed: int) -> None:
+def seed_global_generators(seed: int) -> None:
     """For environments that draw from them instead of from their own `np_random`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002

@@ -9,6 +9,7 @@ from impala.agents.contracts import Algorithm
 from impala.envs.config import EnvConfig
 from impala.machine import usable_cores
 from impala.networks.config import NetworkConfig
+from impala.runtime.shorthands import Shorthands
 from impala.settings.fields import Setting, setting, settings_of
 
 
@@ -41,13 +42,20 @@ class RunConfig:
     target_score: float | None = setting(
         None, "Stop when the mean of the last 20 episodes reaches this.", inherited=False
     )
+    num_episodes: int | None = setting(
+        None, "Stop after this many episodes, counted across resumes.", low=1
+    )
+    max_gradient_updates: int | None = setting(
+        None, "Stop after this many updates, counted across resumes.", low=1
+    )
     deterministic: bool = setting(False, "The same seed and settings give the same weights.")
     device: str = setting("auto", "The learner's: auto, cpu, cuda or cuda:N.", inherited=False)
     actor_device: str = setting(
         "cpu", "Where the actors run the network.", aliases=("d", "actordevice"), inherited=False
     )
     actors: int = setting(
-        None, "Actor processes; 0 runs everything in one. The default follows the usable cores.",
+        None, "Actor processes; 0 runs everything in one, or with Redis leaves all to other "
+        "machines. The default follows the usable cores.",
         low=0, high=1024, derive=_default_actors, inherited=False,
     )  # fmt: skip
     envs_per_actor: int = setting(8, "Environments that share an actor's forward pass.", low=1)
@@ -71,14 +79,35 @@ class RunConfig:
     checkpoint_seconds: float = setting(60.0, "Time between checkpoints.", above=0)
     log_seconds: float = setting(5.0, "Time between progress rows.", above=0, high=8)
     eval_every: int = setting(0, "Steps between evaluations in the background; 0 is off.", low=0)
-    eval_episodes: int = setting(3, "Episodes in each of those evaluations.", low=1)
+    eval_freq: int = setting(
+        0, "Episodes between greedy evaluations, for which training pauses; 0 is off.", low=0
+    )
+    eval_episodes: int = setting(3, "Episodes in each evaluation of either kind.", low=1)
+    silent: bool = setting(False, "Print nothing but errors.", inherited=False)
+    redisserver: str | None = setting(
+        None, "Take actors from other machines through this Redis: HOST[:PORT] or a URL.",
+        aliases=("r",), inherited=False, secret=True,
+    )  # fmt: skip
+    ray_address: str | None = setting(
+        None, "Place the actors on this Ray cluster; local starts one.", inherited=False
+    )
 
 
 SHARED_SECTIONS = (RunConfig, EnvConfig, NetworkConfig)
 
 
 def all_settings() -> dict[str, Setting]:
-    return settings_of(*SHARED_SECTIONS, *(algorithm.config for algorithm in ALGORITHMS.values()))
+    """Where algorithms share a name, they share its type and its range too."""
+    configs = [algorithm.config for algorithm in reversed(ALGORITHMS.values())]
+    return settings_of(*SHARED_SECTIONS, Shorthands, *configs)
+
+
+def settings_for_algorithm(name: str) -> dict[str, Setting]:
+    """Those that it has, with its own defaults."""
+    algorithm = ALGORITHMS[name]
+    known = settings_of(*SHARED_SECTIONS, algorithm.config)
+    defaults = {**algorithm.defaults, **algorithm.fixed}
+    return known | {key: known[key].with_default(value) for key, value in defaults.items()}
 
 
 @dataclass(frozen=True)
@@ -110,6 +139,21 @@ class Settings:
     def algorithm(self) -> Algorithm:
         return ALGORITHMS[self.run.algorithm]
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the actors' chunks must be taken in a fixed order."""
+        return self.run.deterministic and not self.algorithm.repeatable
+
+    def shared_values(self) -> dict[str, Any]:
+        """What an actor on another machine is told: nothing of paths or devices here."""
+        known = settings_for_algorithm(self.run.algorithm)
+        return {name: x for name, x in self.plain_values().items() if known[name].inherited}
+
     def plain_values(self) -> dict[str, Any]:
-        """`values` with a user's code reduced to its name."""
-        return {name: str(v) if isinstance(v, str) else v for name, v in self.values.items()}
+        """`values` without secrets, and with a user's code reduced to its name."""
+        secrets = [name for name, rules in settings_of(RunConfig).items() if rules.secret]
+        return {
+            name: str(value) if isinstance(value, str) else value
+            for name, value in self.values.items()
+            if name not in secrets
+        }

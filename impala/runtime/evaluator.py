@@ -15,6 +15,7 @@ from impala.errors import one_line
 from impala.machine import compute_settings
 from impala.runtime import processes
 from impala.runtime.checkpoint import from_bytes, to_bytes
+from impala.runtime.greedy_evaluation import GreedyEvaluation
 from impala.runtime.job import Job
 from impala.runtime.logs import Logs
 from impala.runtime.metrics import Metrics
@@ -36,8 +37,14 @@ class Evaluator:
         self._mailbox = SharedFile()
         self._process: BaseProcess | None = None
         self._step: int | None = None  # at which the last evaluation began
+        self._greedy = GreedyEvaluation(job, network)
+
+    @property
+    def holds_up_training(self) -> bool:
+        return self._greedy.under_way
 
     def tend(self, metrics: Metrics, logs: Logs) -> None:
+        self._greedy.tend(metrics, logs)
         if self._step is None:
             self._step = metrics.step
         if self._process is not None:
@@ -66,6 +73,9 @@ class Evaluator:
     def wait(self, metrics: Metrics, logs: Logs, stop: StopSignal) -> None:
         """Give an evaluation that is under way a little time to finish."""
         deadline = time.monotonic() + _WAIT_AT_THE_END_SECONDS
+        while self._greedy.under_way and time.monotonic() < deadline:
+            stop.check()
+            self._greedy.tend(metrics, logs)
         while self._process is not None and time.monotonic() < deadline:
             stop.check()
             self._process.join(0.1)
@@ -75,6 +85,7 @@ class Evaluator:
         if self._process is not None:
             processes.end(self._process)
         self._mailbox.close()
+        self._greedy.close()
 
 
 def _evaluate(mailbox: SharedFile) -> None:

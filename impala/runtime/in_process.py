@@ -2,39 +2,53 @@
 
 from typing import Any
 
+from impala.agents.contracts import Orders
 from impala.arrays import Arrays, Chunk, Layout, allocate, copy_arrays
 from impala.runtime.actor_loop import Player
 from impala.runtime.job import Job
+from impala.runtime.loans import Actors, Loans
 from impala.runtime.signals import StopSignal
 from impala.seeding import Stream, derive_seed
 
 
-class InProcessActor:
+class InProcessActor(Actors):
     restarts = 0
 
     def __init__(
-        self, job: Job, layout: Layout, weights: Arrays, step: int, version: int, stop: StopSignal
+        self,
+        job: Job,
+        layout: Layout,
+        weights: Arrays,
+        step: int,
+        version: int,
+        stop: StopSignal,
+        orders: Orders | None = None,
     ) -> None:
         self._job, self._weights, self._version, self._stop = job, weights, version, stop
         self._seed = derive_seed(job.settings.run.seed, Stream.ACTOR, 0, step, 0, 0)
         self._slot = allocate(layout)
         self._player: Player | None = None
         self._state = b""
+        self._loans = Loans(orders)
+        self._loans.free(0)
 
     def publish(self, version: int) -> None:
         self._version = version
 
     def receive(self, timeout: float) -> Chunk | None:
+        if not (due := self._loans.take_due()):
+            return None
         # An environment may take any time, and nothing that a checkpoint holds changes in here.
         with self._stop.interrupting():
             if self._player is None:
                 self._player = Player(self._job, self._seed, self._state, heartbeat=lambda: None)
             copy_arrays(self._player.weights, self._weights)
-            self._player.actor.fill(self._slot)
+            self._player.actor.fill(self._slot, due[0][1])
         return Chunk(self._slot, 0, self._version)
 
     def release(self, chunk: Chunk) -> None:
-        if self._player is not None and self._job.settings.run.deterministic:
+        self._loans.free(0)
+        if self._player is not None and self._job.settings.takes_turns:
             self._state = self._player.save()
 
     def seconds_waited(self) -> float:

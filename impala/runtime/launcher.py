@@ -3,18 +3,21 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
 import torch
 
+from impala.agents.contracts import Orders
 from impala.arrays import Arrays, Chunk, Layout, layout_of
 from impala.console import say
 from impala.errors import InputError, NonFiniteError
 from impala.runtime import processes
 from impala.runtime.actor_loop import actor_loop
 from impala.runtime.job import Job
+from impala.runtime.loans import Actors, Loans
 from impala.runtime.supervision import Health
 from impala.seeding import Stream, derive_seed
 from impala.transport.parameter_server import ParameterServer
@@ -36,27 +39,34 @@ class _Seat:
     process: BaseProcess | None = None
 
 
-class Launcher:
+class Launcher(Actors):
     """The learner's source of chunks, from actor processes.
 
     `weights` are views of the learner's network. In a deterministic run the actors take turns,
     and each gets, on its own page, the weights as they stood when its last chunk was taken.
     """
 
-    def __init__(self, job: Job, layout: Layout, weights: Arrays, step: int, version: int) -> None:
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        weights: Arrays,
+        step: int,
+        version: int,
+        orders: Orders | None = None,
+    ) -> None:
         run = self._run = job.settings.run
+        self._in_turns, self._loans = job.settings.takes_turns, Loans(orders, range(run.actors))
         self._weights, self._version, self._first_step = weights, version, step
         self._restores_games = job.settings.env.is_atari
         self._job_file = SharedFile()
         self._job_file.write(job.pack())
         self._queue = SharedQueue(layout, run.actors)
-        self._server = ParameterServer(layout_of(weights), run.actors if run.deterministic else 2)
-        for page in range(run.actors if run.deterministic else 1):
+        self._server = ParameterServer(layout_of(weights), run.actors if self._in_turns else 2)
+        for page in range(run.actors if self._in_turns else 1):
             self._server.publish(weights, version, page)
         self._seats = [
-            _Seat(
-                Health(f"actor {i}", run.actor_timeout), SharedFile() if run.deterministic else None
-            )
+            _Seat(Health(f"actor {i}", run.actor_timeout), SharedFile() if self._in_turns else None)
             for i in range(run.actors)
         ]
         self._turn = 0
@@ -65,12 +75,14 @@ class Launcher:
 
     def publish(self, version: int) -> None:
         self._version = version
-        if not self._run.deterministic:
+        if not self._in_turns:
             self._server.publish(self._weights, version)
+        self._lend()
 
     def receive(self, timeout: float) -> Chunk | None:
         self._supervise()
-        return self._queue.get(timeout, self._turn if self._run.deterministic else None)
+        self._lend()
+        return self._queue.get(timeout, self._turn if self._in_turns else None)
 
     def release(self, chunk: Chunk) -> None:
         seat = self._seats[chunk.actor]
@@ -80,7 +92,16 @@ class Launcher:
             seat.state = seat.state_file.read()
             self._server.publish(self._weights, self._version, page=chunk.actor)
             self._turn = (self._turn + 1) % len(self._seats)
-        self._queue.release(chunk.actor)
+        self._loans.free(chunk.actor)
+        self._lend()
+
+    def _lend(self) -> None:
+        for actor, order in self._loans.take_due():
+            self._queue.release(actor, order)
+
+    def wake_on(self, alarm: Connection) -> None:
+        """`receive` does not wait while there is something to read from `alarm`."""
+        self._queue.alarms.append(alarm)
 
     def seconds_waited(self) -> float:
         return self._queue.seconds_waited()
@@ -88,15 +109,16 @@ class Launcher:
     def _start(self, index: int) -> None:
         seat, run = self._seats[index], self._run
         # When a kill happens must not matter to a deterministic run.
-        attempt = 0 if run.deterministic else self.restarts
+        attempt = 0 if self._in_turns else self.restarts
         seed = derive_seed(run.seed, Stream.ACTOR, index, self._first_step, seat.chunks, attempt)
         if seat.state_file is not None:
             seat.state_file.write(seat.state)
         seat.health.begin(self._queue.heartbeats(index))
-        page = index if run.deterministic else None
-        with contextlib.closing(self._queue.connect(index)) as writer:
+        page = index if self._in_turns else None
+        with contextlib.closing(self._queue.connect(index, lend=False)) as writer:
             arguments = (self._job_file, seed, writer, self._server, page, seat.state_file)
             seat.process = processes.spawn(actor_loop, *arguments, name=f"actor {index}")
+        self._loans.free(index)
 
     def _supervise(self) -> None:
         elapsed = time.monotonic() - self._checked
@@ -107,7 +129,7 @@ class Launcher:
             if seat.process is None:
                 self._start(index)
             elif reason := self._examine(index, seat.process, min(elapsed, _LONGEST_TICK)):
-                if self._run.deterministic and not self._restores_games:
+                if self._in_turns and not self._restores_games:
                     reason += (
                         "\nIts episodes start anew, so this run will differ from an unbroken one."
                     )
@@ -115,6 +137,7 @@ class Launcher:
                 process, seat.process = seat.process, None
                 processes.end(process)
                 self._queue.disconnect(index)
+                self._loans.recall(index)
                 self.restarts += 1
 
     def _examine(self, index: int, process: BaseProcess, seconds: float) -> str | None:
@@ -132,11 +155,10 @@ class Launcher:
         stopped = False
         with contextlib.suppress(psutil.Error):
             stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-        beats, waiting = self._queue.heartbeats(index), self._queue.is_full(index)
-        return health.observe(seconds, beats, waiting, stopped)
+        waiting = self._queue.is_full(index) or index in self._loans.idle
+        return health.observe(seconds, self._queue.heartbeats(index), waiting, stopped)
 
     def state_dict(self) -> dict[str, Any]:
-        """What each actor needs to play its next chunk again. Only for a deterministic run."""
         seats = []
         for index, seat in enumerate(self._seats):
             weights = {name: torch.empty_like(x, device="cpu") for name, x in self._weights.items()}

@@ -1,13 +1,14 @@
 """The learner's loop: take a chunk, update, publish; log and save on the side."""
 
+import math
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from impala.agents.contracts import Learner
-from impala.arrays import Chunk
 from impala.runtime.config import RunConfig
 from impala.runtime.evaluator import Evaluator
+from impala.runtime.loans import Actors
 from impala.runtime.logs import Logs, Row
 from impala.runtime.metrics import Metrics
 from impala.runtime.progress import Progress
@@ -16,20 +17,6 @@ from impala.runtime.signals import StopSignal
 Callback = Callable[[Row], Any]
 
 _WAIT_SECONDS = 0.1
-
-
-class Actors(Protocol):
-    """Where chunks come from and weights go: a `Launcher` or an `InProcessActor`."""
-
-    restarts: int
-
-    def receive(self, timeout: float) -> Chunk | None: ...
-    def release(self, chunk: Chunk) -> None: ...
-    def publish(self, version: int) -> None: ...
-    def seconds_waited(self) -> float: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-    def close(self) -> None: ...
 
 
 class LearnerLoop:
@@ -57,7 +44,9 @@ class LearnerLoop:
         logged = saved = time.monotonic()
         while not (reason := self._reason_to_stop()):
             stop.check()
-            if self._learner.ready():
+            if self._evaluator.holds_up_training:
+                pass
+            elif self._learner.ready():
                 self._update()
             else:
                 self._receive()
@@ -86,8 +75,7 @@ class LearnerLoop:
         if chunk is None:
             return
         self.consistent = False
-        self._learner.add(chunk)
-        episodes = self._metrics.count_chunk(chunk)
+        episodes = self._metrics.count_chunk(chunk, self._learner.add(chunk))
         self._actors.release(chunk)
         self.consistent = True
         for row in episodes:
@@ -98,16 +86,23 @@ class LearnerLoop:
         run, metrics = self._run, self._metrics
         if run.target_score is not None and metrics.has_reached(run.target_score):
             return "target_score"
-        if metrics.step >= run.total_steps and not self._learner.ready():
+        if self._learner.updates >= (run.max_gradient_updates or math.inf):
+            return "max_gradient_updates"
+        if metrics.step >= run.total_steps and self._learner.settled():
             return "total_steps"
+        if metrics.episodes >= (run.num_episodes or math.inf) and self._learner.settled():
+            return "num_episodes"
         if run.max_seconds is not None and metrics.seconds_now >= run.max_seconds:
             return "max_seconds"
         return None
 
     def _log_progress(self) -> Row:
         actors = self._actors
-        row = self._metrics.progress_row(
-            self._learner.updates, actors.restarts, actors.seconds_waited()
+        row = (
+            self._metrics.progress_row(
+                self._learner.updates, actors.restarts, actors.seconds_waited()
+            )
+            | actors.figures()
         )
         self._logs.write(row)
         self._logs.flush()

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,27 @@ _TAGS = {
     "episode_length": "episode/length",
     "score": "episode/score",
     "episodes": "episode/count",
+    "epsilon": "episode/epsilon",
+    "score_epsilon": "episode/score_epsilon",
+    "generation": "episode/generation",
+    "unperturbed_return": "eval/unperturbed_return",
+    "beta": "replay/beta",
+    "replay_steps": "replay/steps",
     "grad_norm": "loss/grad_norm",
     "lr": "loss/lr",
     "policy_lag": "policy/lag",
 }
-_SPEED = ("fps", "updates", "actor_restarts", "actor_wait", "learner_wait")
+_SPEED = (
+    "fps",
+    "updates",
+    "actor_restarts",
+    "actor_wait",
+    "learner_wait",
+    "actors",
+    "dropped_messages",
+    "bytes_in",
+    "bytes_out",
+)
 
 
 def _tag(name: str) -> str:
@@ -96,8 +112,11 @@ class _AppendFile:
 
 
 class Logs:
-    def __init__(self, logdir: Path, step: int) -> None:
+    def __init__(
+        self, logdir: Path, step: int, extra_tags: Mapping[str, str] | None = None
+    ) -> None:
         """Open the logs for a run that goes on from `step`."""
+        self._extra_tags = extra_tags or {}
         if (logdir / METRICS).exists():
             _set_aside_rows_after(step, logdir / METRICS)
         self._rows = _AppendFile(logdir / METRICS)
@@ -113,10 +132,12 @@ class Logs:
 
     def write(self, row: Row) -> None:
         self._rows.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+        suffix = "_exploring" if row.get("exploring") else ""
         values = [
-            Summary.Value(tag=_tag(name), simple_value=value)
+            Summary.Value(tag=tag + suffix, simple_value=value)
             for name, value in row.items()
-            if value is not None and name not in ("step", "frames", "seconds")
+            if value is not None and name not in ("step", "frames", "seconds", "exploring")
+            for tag in filter(None, (_tag(name), self._extra_tags.get(name)))
         ]
         self._event(step=row["step"], summary=Summary(value=values))
 

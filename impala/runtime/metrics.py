@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from impala.agents.contracts import Played, played_in
 from impala.arrays import Chunk
 from impala.runtime.logs import Row
 
@@ -18,6 +19,7 @@ class Metrics:
         self._frames_per_step = frames_per_step
         self.step = self.episodes = 0
         self.returns: deque[float] = deque(maxlen=SCORE_EPISODES)
+        self._epsilons: deque[float] = deque(maxlen=SCORE_EPISODES)  # behind those returns
         self.learner_waited = 0.0
         self._earlier_seconds, self._earlier_restarts, self._restarts = 0.0, 0, 0
         self._figures: dict[str, list[float]] = defaultdict(list)
@@ -52,19 +54,15 @@ class Metrics:
         frames = step * self._frames_per_step
         return {"step": step, "frames": frames, "seconds": round(self.seconds, 3), **figures}
 
-    def count_chunk(self, chunk: Chunk) -> list[Row]:
+    def count_chunk(self, chunk: Chunk, played: Played | None = None) -> list[Row]:
         """A row for each finished episode, at a step of its own: TensorBoard keeps one a step."""
-        returns = chunk.arrays["episode_return"].numpy().ravel()
-        lengths = chunk.arrays["episode_length"].numpy().ravel()
-        rows = [
-            self.row(
-                self.step + i + 1, episode_return=float(returns[i]), episode_length=int(lengths[i])
-            )
-            for i in np.flatnonzero(lengths).tolist()
-        ]
-        self.returns.extend(row["episode_return"] for row in rows)
+        steps, episodes = played or played_in(chunk)
+        rows = [self.row(self.step + offset, **episode) for offset, episode in episodes.items()]
+        scored = [row for row in rows if not row.get("exploring")]
+        self.returns.extend(row["episode_return"] for row in scored)
+        self._epsilons.extend(row["epsilon"] for row in scored if "epsilon" in row)
         self.episodes += len(rows)
-        self.step += len(lengths)
+        self.step += steps
         return rows
 
     def count_update(self, figures: dict[str, float]) -> None:
@@ -82,6 +80,7 @@ class Metrics:
         return self.row(
             self.step,
             score=self.score,
+            **({"score_epsilon": max(self._epsilons)} if self._epsilons else {}),
             episodes=self.episodes,
             fps=round(steps * self._frames_per_step, 1),
             updates=updates,
@@ -96,6 +95,7 @@ class Metrics:
             "seconds": self.seconds,
             "episodes": self.episodes,
             "returns": list(self.returns),
+            "epsilons": list(self._epsilons),
             "actor_restarts": self._restarts,
             "means": self._means,
         }
@@ -105,3 +105,4 @@ class Metrics:
         self._earlier_seconds = state["seconds"]
         self._earlier_restarts = self._restarts = state["actor_restarts"]
         self.returns.extend(state["returns"])
+        self._epsilons.extend(state.get("epsilons", ()))

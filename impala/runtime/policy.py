@@ -1,7 +1,7 @@
 """A trained agent outside training: one observation in, one action out."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -53,7 +53,13 @@ class Policy:
         """A member of the environment's action space. `reward` is the last step's."""
         if reward is not None:
             self.observe_reward(reward)
-        if self.settings.env.is_atari and np.shape(observation) == (4, 84, 84):
+        env = self.settings.env
+        frames_first = (env.stack_images, env.image_dim, env.image_dim)
+        if (
+            env.is_atari
+            and env.stack_images != env.image_dim
+            and np.shape(observation) == frames_first
+        ):
             observation = np.moveaxis(observation, 0, -1)  # from Gymnasium's own wrappers
         for part in self.spec.parts:
             self._inputs[part.name].numpy()[0] = check_observation(part, part.pick(observation))
@@ -64,7 +70,7 @@ class Policy:
         if self.greedy if greedy is None else greedy:
             action = distribution.mode(logits)
         else:
-            action = distribution.sample(logits, self._generator)
+            action = self.network.sample(logits, self._generator)
         self._inputs["last_action"][:], self._inputs["last_reward"][:] = action, 0
         self.logits = logits[0].numpy()
         return self.spec.actions.for_env(action.numpy())[0]
@@ -86,15 +92,23 @@ class Policy:
         max_steps: int = MAX_EPISODE_STEPS,
     ) -> tuple[float, int]:
         """The return and length of one episode. `watch` is called at each observation."""
+        for so_far in self.steps(env, episode, max_steps):
+            result = so_far
+            watch()
+        return result
+
+    def steps(
+        self, env: gym.Env[Any, Any], episode: int, max_steps: int = MAX_EPISODE_STEPS
+    ) -> Iterator[tuple[float, int]]:
+        """Plays one episode, and yields its return and length so far at each observation."""
         self.reset()
         observation, _ = env.reset(seed=self._derive_seed(Stream.ENVIRONMENT, episode) % 2**31)
-        watch()
         total, length, ended = 0.0, 0, False
+        yield total, length
         while not ended and length < max_steps:
             observation, reward, terminated, truncated, _ = env.step(self.act(observation))
             total, length, ended = total + check_reward(reward), length + 1, terminated or truncated
-            watch()
-        return total, length
+            yield total, length
 
 
 class _ReportReward(gym.Wrapper[Any, Any, Any, Any]):

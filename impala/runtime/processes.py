@@ -23,7 +23,7 @@ MISSING_GUARD = (
 )
 
 _PR_SET_PDEATHSIG = 1
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 def exit_if_importing_main() -> None:
@@ -38,7 +38,7 @@ def spawn(target: Callable[..., None], *args: Any, name: str) -> BaseProcess:
 
     context = torch.multiprocessing.get_context("spawn")
     process = context.Process(target=_run, args=(_Tether(), target, args), name=name)
-    with _child_environment():
+    with environment(ONE_THREAD), _child_environment():
         process.start()
     return process
 
@@ -54,12 +54,23 @@ def end(process: BaseProcess, patience: float = 0.0) -> int:
 
 
 @contextlib.contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
 def _child_environment() -> Iterator[None]:
     resource_tracker.ensure_running()  # its first start would unblock SIGINT again
     # Ctrl-C reaches the whole process group. A child inherits the block, so it never sees one.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    variables = {name: os.environ.get(name) for name in _ONE_THREAD}
-    os.environ.update(_ONE_THREAD)
     main = vars(sys.modules["__main__"])
     script = main.get("__file__")
     if script and not os.path.isfile(script):  # a script on stdin cannot be imported again
@@ -69,10 +80,6 @@ def _child_environment() -> Iterator[None]:
     finally:
         if script:
             main["__file__"] = script
-        for name, value in variables.items():
-            del os.environ[name]
-            if value is not None:
-                os.environ[name] = value
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

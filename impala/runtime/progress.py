@@ -19,7 +19,7 @@ class Progress:
     def __init__(self, run: RunConfig, step: int) -> None:
         self._run, self._first_step = run, step
         self._bar = None
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not run.silent:
             self._bar = tqdm(
                 desc="starting",
                 total=max(step, run.total_steps),
@@ -32,6 +32,8 @@ class Progress:
     def show(self, row: Row, seconds: float) -> None:
         """`seconds` have passed in this invocation."""
         step, score = row["step"], "-" if row["score"] is None else f"{row['score']:.1f}"
+        if "score_epsilon" in row:
+            score += f" (ε ≤ {row['score_epsilon']:.2g})"
         left = []
         if step > self._first_step:
             left.append((self._run.total_steps - step) * seconds / (step - self._first_step))

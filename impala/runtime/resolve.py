@@ -8,7 +8,8 @@ from impala.envs.atari import find_game
 from impala.envs.config import atari_settings
 from impala.errors import InputError
 from impala.machine import find_device
-from impala.runtime.config import SHARED_SECTIONS, Settings, all_settings
+from impala.runtime.config import Settings, all_settings, settings_for_algorithm
+from impala.runtime.shorthands import Shorthands, expand_shorthands
 from impala.settings.fields import Setting, parse_all, settings_of
 from impala.settings.yaml_file import read_config
 
@@ -20,6 +21,7 @@ _CONDITIONS = {
     ("atari", True): "to Atari games",
     ("atari", False): "to --env, not to Atari games",
     ("cuda", True): "to a learner on CUDA",
+    ("lstm", True): "with --lstm",
     ("torso", None): "without --torso",
 }
 
@@ -28,11 +30,12 @@ def read_layers(keywords: Mapping[str, Any], config: str | None) -> list[Layer]:
     """The checked settings of the config file and of the flags, lowest rank first."""
     known = all_settings()
     from_file = parse_all(read_config(config), known, f"{config}: ") if config else {}
-    return [_spell_out(layer, known) for layer in (from_file, parse_all(keywords, known, ""))]
+    return [_spell_out(layer) for layer in (from_file, parse_all(keywords, known, ""))]
 
 
-def _spell_out(layer: Layer, known: dict[str, Setting]) -> Layer:
+def _spell_out(layer: Layer) -> Layer:
     """Add what a layer implies, so that it overrides the layers below as a whole."""
+    expand_shorthands(layer)
     if "game_name" in layer:
         layer["game_name"] = find_game(layer["game_name"])
     if "env" in layer:
@@ -42,8 +45,6 @@ def _spell_out(layer: Layer, known: dict[str, Setting]) -> Layer:
         layer = implied | layer
     if "game_name" in layer:
         layer["env"] = None
-    if any(known[name].needs == ("optimizer", "rmsprop") for name in layer):
-        layer.setdefault("optimizer", "rmsprop")
     return layer
 
 
@@ -63,13 +64,14 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
         and (rules.inherited or (saved["deterministic"] and name in _INHERITED_IF_DETERMINISTIC))
     }
     layers = [inherited, *layers]
+    algorithm = next((x["algorithm"] for x in layers[::-1] if "algorithm" in x), "impala")
+    if saved and saved["algorithm"] != algorithm:
+        raise _other_agent("algorithm", saved["algorithm"], algorithm)
+    known = settings_for_algorithm(algorithm)
+    layers = [_for_algorithm(layer, algorithm, known) for layer in layers]
     given = {name: value for layer in layers for name, value in layer.items()}
     rank = {name: index for index, layer in enumerate(layers) for name in layer}
-    algorithm = given.get("algorithm", "impala")
-    known = settings_of(*SHARED_SECTIONS, ALGORITHMS[algorithm].config)
-    for name in given.keys() - known.keys():
-        if rank[name] > 0:
-            raise InputError(f"--{name} does not apply to {algorithm}")
+    given.setdefault("env", None if "game_name" in given else known["env"].default)
 
     find_device(given.get("actor_device", "cpu"), "--actor_device")
     facts: dict[str, Any] = {
@@ -90,9 +92,24 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
             condition = _CONDITIONS.get(rules.needs, "with --{} {}".format(*rules.needs))
             raise InputError(f"--{name} applies only {condition}")
     settings = Settings.from_values({name: v for name, v in values.items() if v is not None})
+    _check_placement(settings)
     if saved:
         _check_same_agent(Settings.from_values(saved), settings, known)
     return settings
+
+
+def _for_algorithm(layer: Layer, algorithm: str, known: dict[str, Setting]) -> Layer:
+    layer = {name: value for name, value in layer.items() if name not in settings_of(Shorthands)}
+    fixed = ALGORITHMS[algorithm].fixed
+    for name, value in layer.items():
+        if name not in known:
+            raise InputError(f"--{name} does not apply to {algorithm}")
+        if fixed.get(name, value) != value:
+            always = "" if fixed[name] is None else f", where it is always {fixed[name]}".lower()
+            raise InputError(f"--{name} does not apply to {algorithm}{always}")
+    if any(known[name].needs == ("optimizer", "rmsprop") for name in layer):
+        layer.setdefault("optimizer", "rmsprop")
+    return layer
 
 
 def _default(rules: Setting, facts: dict[str, Any]) -> Any:
@@ -101,15 +118,33 @@ def _default(rules: Setting, facts: dict[str, Any]) -> Any:
     return rules.atari if facts["atari"] and rules.atari is not None else rules.default
 
 
+def _check_placement(settings: Settings) -> None:
+    run = settings.run
+    if run.redisserver and run.ray_address:
+        raise InputError("--redisserver and --ray_address are alternatives; give one")
+    if run.ray_address and run.actors == 0:
+        raise InputError("--ray_address needs --actors 1 or more")
+    if (run.redisserver or run.ray_address) and settings.takes_turns:
+        raise InputError(f"--deterministic applies to {run.algorithm} only on one machine")
+
+
 def _check_same_agent(old: Settings, new: Settings, known: dict[str, Setting]) -> None:
     differences = [("environment", old.env.name, new.env.name)] + [
-        (name, old.values.get(name), new.values.get(name))
-        for name, rules in known.items()
-        if rules.fixed
+        (name, _value(old, name), _value(new, name)) for name, rules in known.items() if rules.fixed
     ]
     for name, before, now in differences:
         if before != now:
-            raise InputError(
-                f"the checkpoint to resume has {name} {before}, not {now}; "
-                "to start a new run, give it a --save_path of its own"
-            )
+            raise _other_agent(name, before, now)
+
+
+def _other_agent(name: str, before: Any, now: Any) -> InputError:
+    return InputError(
+        f"the checkpoint to resume has {name} {before}, not {now}; "
+        "to start a new run, give it a --save_path of its own"
+    )
+
+
+def _value(settings: Settings, name: str) -> Any:
+    """A checkpoint that is older than a setting was made with that setting's default."""
+    sections = (settings.run, settings.env, settings.network, settings.agent)
+    return next(getattr(section, name) for section in sections if hasattr(section, name))

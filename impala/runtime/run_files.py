@@ -1,6 +1,7 @@
 """Which checkpoint a run resumes, where it writes, and its sole right to write there."""
 
 import contextlib
+import hashlib
 import os
 import re
 import time
@@ -146,6 +147,10 @@ class RunFiles:
                 kept = best.rename(best.with_stem(f"{best.stem}.{time.strftime('%Y%m%d-%H%M%S')}"))
                 say(f"The best checkpoint of an earlier run is now {kept}")
             yield
+
+    def name_on_a_server(self) -> str:
+        """The same after a resume, and another for each branch of one checkpoint."""
+        return hashlib.sha256(self.run_id.encode() + os.fsencode(self.save_path)).hexdigest()[:12]
 
     def describe(self, logdir: Path) -> dict[str, Any]:
         """The checkpoint's `run` entry."""

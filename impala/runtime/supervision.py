@@ -61,16 +61,17 @@ class Health:
         self._timeout *= 2  # the environment may be slow and not stuck
         return reason
 
+    def killed(self, reason: str) -> str:
+        """Note an end that came from outside."""
+        self._kills += 1
+        if self._kills >= _KILLS_IN_A_ROW and self._since_chunk > _KILLED_FOR_SECONDS:
+            raise RunError(f"{self._name} {reason} {self._kills} times in a row; is memory short?")
+        return reason
+
     def died(self, status: int, traceback: str | None) -> str:
         """Note an end that the launcher did not cause, and describe it."""
         if traceback is None and -status in _FROM_OUTSIDE:
-            self._kills += 1
-            reason = f"was killed by {signal.Signals(-status).name}"
-            if self._kills >= _KILLS_IN_A_ROW and self._since_chunk > _KILLED_FOR_SECONDS:
-                raise RunError(
-                    f"{self._name} {reason} {self._kills} times in a row; is memory short?"
-                )
-            return reason
+            return self.killed(f"was killed by {signal.Signals(-status).name}")
         if traceback is not None:
             reason = f"crashed:\n{traceback}"
         elif status < 0:

@@ -7,36 +7,37 @@ import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from impala.agents.contracts import LearnerContext
-from impala.arrays import Layout, layout_bytes, layout_of
-from impala.console import say
+from impala.agents.contracts import HasReplay, LearnerContext
+from impala.console import say, silenced
 from impala.envs.config import inspect_env
 from impala.envs.spaces import EnvSpec
 from impala.errors import InputError, RunError
-from impala.machine import compute_settings, find_device, require_memory
+from impala.machine import compute_settings, find_device
 from impala.runtime import checkpoint as checkpoints
-from impala.runtime.config import RunConfig, Settings
+from impala.runtime.config import RunConfig
 from impala.runtime.evaluator import Evaluator
 from impala.runtime.in_process import InProcessActor
 from impala.runtime.job import Job
 from impala.runtime.launcher import Launcher
-from impala.runtime.learner_loop import Actors, Callback, LearnerLoop
+from impala.runtime.learner_loop import Callback, LearnerLoop
+from impala.runtime.loans import Actors
 from impala.runtime.logs import Logs, Row
+from impala.runtime.memory import check_memory
 from impala.runtime.metrics import Metrics
+from impala.runtime.ray_actors import RayActors
+from impala.runtime.redis_actors import RedisActors
+from impala.runtime.replay_file import ReplayFile
 from impala.runtime.resolve import read_layers, resolve
 from impala.runtime.run_files import RunFiles
 from impala.runtime.signals import StopSignal
 from impala.seeding import Stream, derive_seed
 
-_PROCESS_BYTES = 170_000_000  # Python and PyTorch, less the pages that processes share
-_EMULATOR_BYTES = 1_000_000
-
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended. `reason` is total_steps, max_seconds, target_score or callback."""
+    """How a run ended. `reason` is the name of the limit that it reached, or callback."""
 
     reason: str
     step: int
@@ -52,12 +53,19 @@ def run_training(keywords: dict[str, Any], config: str | None, callback: Callbac
     layers = read_layers(keywords, config)
     given = layers[0] | layers[1]
     files = RunFiles(given.get("save_path", RunConfig().save_path), given.get("load_path"))
+    if "restore" in given and files.checkpoint is None:
+        raise InputError(f"--restore: there is no checkpoint at {files.save_path}")
+    if given.get("test"):
+        raise InputError(
+            "test does not train; use impala.load_policy, or --test on the command line"
+        )
     with checkpoints.reading_contents() if files.checkpoint else contextlib.nullcontext():
         settings = resolve(layers, files.checkpoint)
     logdir = files.choose_logdir(settings)
     spec = inspect_env(settings.env)
-    job = Job(settings.updated(logdir=str(logdir), network=settings.network.name_for(spec)), spec)
-    with compute_settings(settings.run.learner_threads, settings.run.deterministic):
+    torso = settings.network.name_for(spec, settings.algorithm.image_torso)
+    job, run = Job(settings.updated(logdir=str(logdir), network=torso), spec), settings.run
+    with compute_settings(run.learner_threads, run.deterministic), silenced(run.silent):
         return _Training(job, files, logdir).run(callback)
 
 
@@ -66,12 +74,12 @@ class _Training:
         self._job, self._files, self._logdir = job, files, logdir
         settings, run = job.settings, job.settings.run
         self._network = network = job.build_network()
-        self._layout = settings.algorithm.chunk_layout(network, settings.agent, run.envs_per_actor)
+        self._layout = job.chunk_layout(network)
         self._device = find_device(run.device, "--device")
-        _check_memory(settings, network, self._layout)
+        check_memory(settings, network, self._layout)
         seed = derive_seed(run.seed, Stream.LEARNER)
         context = LearnerContext(
-            self._layout, self._device, seed, run.total_steps, run.deterministic
+            self._layout, self._device, seed, run.total_steps, run.deterministic, job.make_envs
         )
         self._learner = settings.algorithm.learner(
             network.to(self._device), settings.agent, context
@@ -79,6 +87,9 @@ class _Training:
         self._metrics = Metrics(settings.env.frames_per_step)
         self._best = files.best
         self._stop = StopSignal()
+        self._replay_file = None
+        if settings.values.get("save_replay"):
+            self._replay_file = ReplayFile(cast(HasReplay, self._learner), files.run_id)
 
     def run(self, callback: Callback | None) -> Result:
         files, run, metrics = self._files, self._job.settings.run, self._metrics
@@ -96,7 +107,8 @@ class _Training:
             stack.enter_context(files.claim(self._logdir))
             self._save()  # before any log exists, so that the same command always finds its run
             files.label(self._logdir, self._job.settings)
-            logs = stack.enter_context(contextlib.closing(Logs(self._logdir, metrics.step)))
+            tags = self._job.settings.algorithm.extra_tags
+            logs = stack.enter_context(contextlib.closing(Logs(self._logdir, metrics.step, tags)))
             self._introduce()
 
             loop = LearnerLoop(run, self._learner, self._actors, metrics, logs, evaluator, callback)
@@ -106,7 +118,10 @@ class _Training:
                 row = loop.finish()
                 if loop.consistent:
                     self._save()
+                    if self._replay_file:
+                        self._replay_file.save(files.save_path, final=True)
                     say(f"Saved step {metrics.step:,} to {files.save_path}")
+            self._actors.finish()
             evaluator.wait(metrics, logs, self._stop)
             self._stop.check()
         say(f"Finished: {reason.replace('_', ' ')}")
@@ -116,11 +131,15 @@ class _Training:
         )  # fmt: skip
 
     def _connect_actors(self) -> Actors:
-        weights = self._network.state_dict()
-        arguments = (self._job, self._layout, weights, self._metrics.step, self._learner.updates)
-        if self._job.settings.run.actors == 0:
-            return InProcessActor(*arguments, self._stop)
-        return Launcher(*arguments)
+        job, learner, step = self._job, self._learner, self._metrics.step
+        run, shared = job.settings.run, (job, self._layout, self._network.state_dict())
+        if run.redisserver:
+            return RedisActors(*shared, learner.updates, learner, self._files.name_on_a_server())
+        if run.ray_address:
+            return RayActors(*shared, step, learner.updates, learner)
+        if run.actors == 0:
+            return InProcessActor(*shared, step, learner.updates, self._stop, learner)
+        return Launcher(*shared, step, learner.updates, learner)
 
     def _restore(self) -> dict[str, Any] | None:
         """Load the checkpoint, if there is one, and return its actors' state if that is usable."""
@@ -138,7 +157,9 @@ class _Training:
             self._learner.load_state_dict(saved["learner"])
             self._metrics.load_state_dict(saved["metrics"], saved["step"])
         say(f"Resuming {self._files.source} at step {saved['step']:,}")
-        if not run.deterministic:
+        if self._replay_file and "replay" not in saved["learner"]:
+            self._replay_file.load(self._files.source)
+        if not self._job.settings.takes_turns:
             return None
         sizes = ("deterministic", "actors", "envs_per_actor")
         if any(saved["config"][name] != getattr(run, name) for name in sizes):
@@ -160,7 +181,7 @@ class _Training:
             "network": self._network.state_dict(),
             "env_spec": self._job.spec.to_dict(),
             "learner": self._learner.state_dict(),
-            "actors": self._actors.state_dict() if settings.run.deterministic else None,
+            "actors": self._actors.state_dict() if settings.takes_turns else None,
             "metrics": self._metrics.state_dict(),
             "run": self._files.describe(self._logdir) | {"score": self._score()},
         })  # fmt: skip
@@ -183,20 +204,30 @@ class _Training:
             self._save()
         except _SaveError as error:
             say(f"Warning: {error}. Training goes on, and tries again.")
+        if self._replay_file:
+            self._replay_file.save(self._files.save_path, final=False)
 
     def _introduce(self) -> None:
         settings, run = self._job.settings, self._job.settings.run
         beside_python = Path(sys.executable).with_name("tensorboard")
         on_path = shutil.which("tensorboard") or not beside_python.exists()
         tensorboard = "tensorboard" if on_path else _short(beside_python)
+        each = (
+            ""
+            if "envs_per_actor" in settings.algorithm.fixed
+            else f" with {run.envs_per_actor} environments each"
+        )
+        actors = f"{run.actors} actors{each}" if run.actors else "no actors here"
+        if not run.actors and not run.redisserver:
+            actors = "one process"
         say(
-            f"Training {run.algorithm} on {settings.env.name}: {run.actors} actors with "
-            f"{run.envs_per_actor} environments each, learner on {self._device}\n"
+            f"Training {run.algorithm} on {settings.env.name}: {actors}, "
+            f"learner on {self._device}\n"
             f"Checkpoint:  {_short(self._files.save_path)}\n"
             f"Logs:        {_short(self._logdir)}\n"
             f"Watch with:  {shlex.quote(tensorboard)} --logdir {shlex.quote(_short(self._logdir))}"
         )
-        if run.deterministic and not settings.env.is_atari:
+        if settings.takes_turns and not settings.env.is_atari:
             say(f"{settings.env.name} cannot save its state, so a resumed run starts new episodes.")
 
 
@@ -206,19 +237,3 @@ class _SaveError(RunError):
 
 def _short(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-
-
-def _check_memory(settings: Settings, network: Any, layout: Layout) -> None:
-    run = settings.run
-    weights = layout_bytes(layout_of(network.state_dict()))
-    pages = run.actors if run.deterministic else 2
-    shared = run.actors * layout_bytes(layout) + pages * weights if run.actors else 0
-    envs = (
-        max(1, run.actors)
-        * run.envs_per_actor
-        * (_EMULATOR_BYTES if settings.env.is_atari else 10_000)
-    )
-    total = max(shared, layout_bytes(layout)) + envs + run.actors * (_PROCESS_BYTES + weights)
-    learner = settings.algorithm.learner_bytes(network, settings.agent, layout) + 4 * weights
-    advice = "lower --actors, --envs_per_actor, --length or --batch_size"
-    require_memory(total, shared, learner, find_device(run.device, "--device"), advice)

@@ -20,6 +20,13 @@ _TRUE, _FALSE = {"true", "yes", "on", "y", "1"}, {"false", "no", "off", "n", "0"
 _LARGEST_INTEGER = 2**63 - 1
 
 
+class ByEnvironment(typing.NamedTuple):
+    """A default that differs on Atari."""
+
+    default: Any
+    atari: Any
+
+
 @dataclass(frozen=True)
 class Setting:
     """What is known of one setting."""
@@ -38,6 +45,15 @@ class Setting:
     needs: tuple[str, Any] | None = None  # it applies only where that setting has that value
     code_suffix: str | None = None  # Python may pass a callable, named with this suffix
     kind: type = str
+    bare: str | None = None  # its value where the flag is given without one
+    secret: bool = False  # it is written to no file
+
+    def with_default(self, default: Any) -> "Setting":
+        """A value, a `ByEnvironment`, or a function of the earlier settings."""
+        if callable(default):
+            return dataclasses.replace(self, default=None, atari=None, derive=default)
+        pair = default if isinstance(default, ByEnvironment) else ByEnvironment(default, None)
+        return dataclasses.replace(self, default=pair.default, atari=pair.atari, derive=None)
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
@@ -87,6 +103,8 @@ def parse(value: Any, rules: Setting) -> Any:
     """Turn text or a Python value into the setting's type, and check its range."""
     if callable(value) and rules.code_suffix is not None:
         return name_code(value, rules.code_suffix)
+    if value is True and rules.bare:
+        return rules.bare
     if rules.kind is bool:
         if str(value).lower() not in _TRUE | _FALSE:
             raise InputError(f"must be true or false, not {value!r}")
@@ -95,12 +113,22 @@ def parse(value: Any, rules: Setting) -> Any:
         return _parse_number(value, rules)
     if rules.kind is dict:
         return _parse_mapping(value)
+    if rules.kind is tuple and rules.low is not None:
+        return _parse_sizes(value, rules)
     if rules.kind is tuple:
         items = value.split(",") if isinstance(value, str) else value
         if not isinstance(items, list | tuple) or not all(isinstance(i, str | int) for i in items):
             raise InputError(f"must be a list of names, not {value!r}")
         return tuple(str(item).strip() for item in items if item != "")
     return _parse_text(value, rules)
+
+
+def _parse_sizes(value: Any, rules: Setting) -> tuple[int | float, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    items = items if isinstance(items, list | tuple) else [items]
+    if not items:
+        raise InputError("must be one or more numbers, such as 64,64")
+    return tuple(_parse_number(item, dataclasses.replace(rules, kind=int)) for item in items)
 
 
 def _parse_text(value: Any, rules: Setting) -> str:

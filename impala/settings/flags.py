@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from impala.errors import InputError, did_you_mean
@@ -18,14 +18,23 @@ def describe_default(rules: Setting) -> str:
     """Empty where there is none, or where the help text explains it."""
     if rules.default in (None, (), {}):
         return ""
+    if isinstance(rules.default, tuple):
+        return ",".join(map(str, rules.default))
     on_atari = "" if rules.atari is None else f"; on Atari {rules.atari}"
     return f"{rules.default}{on_atari}".replace("True", "true").replace("False", "false")
 
 
 def parse_flags(
-    arguments: Sequence[str], sections: Sequence[type], program: str, description: str
+    arguments: Sequence[str],
+    sections: Sequence[type],
+    program: str,
+    description: str,
+    known: Mapping[str, Setting] | None = None,
 ) -> dict[str, Any]:
-    """The flags that were given, still as text. A setting named `paths` takes bare words."""
+    """The flags that were given, still as text. A setting named `paths` takes bare words.
+
+    `known` replaces the sections' rules. Those that no section has are accepted, but not listed.
+    """
     parser = _Parser(
         program, f"{program} [flags]", description, allow_abbrev=False,
         argument_default=argparse.SUPPRESS, formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -33,11 +42,15 @@ def parse_flags(
     # argparse would take -1e2 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     flags: list[str] = []
-    for section in sections:
-        group = parser.add_argument_group(section.__doc__)
-        for name, rules in settings_of(section).items():
+    groups = {section.__doc__: settings_of(section) for section in sections}
+    known, listed = known or {}, settings_of(*sections)
+    groups[None] = {name: rules for name, rules in known.items() if name not in listed}
+    for title, settings in groups.items():
+        group = parser.add_argument_group(title)
+        for name in settings:
+            rules = known.get(name, settings[name])
             default = describe_default(rules)
-            text = rules.help + (f" [{default}]" if default else "")
+            text = rules.help + (f" [{default}]" if default else "") if title else argparse.SUPPRESS
             if name == "paths":
                 group.add_argument(name, nargs="+", metavar="LOGDIR", help=text)
                 continue
@@ -45,6 +58,8 @@ def parse_flags(
             options: dict[str, Any] = {
                 "metavar": "|".join(rules.choices) or rules.kind.__name__.upper()
             }
+            if rules.bare:
+                options |= {"nargs": "?", "const": rules.bare}
             if rules.kind is bool:
                 options = {"nargs": "?", "const": True, "metavar": "true|false"}
                 group.add_argument(

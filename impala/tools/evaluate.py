@@ -1,6 +1,7 @@
 """Score a checkpoint, with the preprocessing that it was trained with."""
 
 import contextlib
+import dataclasses
 import json
 import statistics
 import sys
@@ -9,10 +10,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from impala.console import say
+from impala.console import say, silenced
 from impala.errors import InputError, one_line
 from impala.machine import compute_settings
+from impala.runtime import checkpoint as checkpoints
+from impala.runtime.config import RunConfig
 from impala.runtime.policy import MAX_EPISODE_STEPS, Policy, load_policy
+from impala.runtime.resolve import read_layers, resolve
+from impala.runtime.run_files import absolute
 from impala.settings.fields import setting
 from impala.tools import video
 from impala.tools.output import FromCheckpoint, check_output
@@ -45,6 +50,30 @@ def main(options: Options) -> None:
     if "human_normalized" in result:
         line += f", human-normalised {result['human_normalized']:.1%}"
     print(line)
+
+
+def play_instead_of_training(flags: dict[str, Any]) -> None:
+    """`--test`: one episode of the checkpoint that a training command would resume."""
+    layers = read_layers({k: v for k, v in flags.items() if k != "config"}, flags.get("config"))
+    given = layers[0] | layers[1]
+    path = given.get("load_path") or given.get("save_path", RunConfig().save_path)
+    saved = checkpoints.load(absolute(path))
+    with checkpoints.reading_contents():
+        values = resolve(layers, saved).values  # refuses flags that contradict the checkpoint
+    options = Options(
+        load_path=path,
+        episodes=1,
+        seed=values["seed"],
+        greedy=values.get("act_by_argmax", False),
+        max_episode_steps=values.get("max_episode_length", MAX_EPISODE_STEPS),
+        render=True,
+    )
+    with silenced(values["silent"]):
+        try:
+            main(options)
+        except InputError as error:
+            say(f"Playing without a window: {error}")
+            main(dataclasses.replace(options, render=False))
 
 
 def evaluate(options: Options) -> dict[str, Any]:

@@ -27,6 +27,7 @@ _AXES = {
 _INCIDENTAL = {
     "seed", "save_path", "load_path", "logdir", "max_seconds", "target_score", "total_steps",
     "checkpoint_seconds", "log_seconds", "actor_timeout", "eval_every", "eval_episodes",
+    "eval_freq", "num_episodes", "max_gradient_updates", "silent", "save_replay", "ray_address",
 }  # fmt: skip
 
 
@@ -106,7 +107,11 @@ def _find_runs(paths: tuple[str, ...]) -> list[Path]:
 
 
 def _read_curve(folder: Path, axis: str, window: int) -> Curve | None:
-    rows = (row for row in read_rows(folder / METRICS) if "episode_return" in row)
+    rows = (
+        row
+        for row in read_rows(folder / METRICS)
+        if "episode_return" in row and not row.get("exploring")
+    )
     points = np.array([(row[axis], row["episode_return"]) for row in rows], float)
     if not len(points):
         return None
@@ -122,7 +127,7 @@ def _group_by_settings(curves: list[Curve]) -> dict[str, list[Curve]]:
     names = {name for curve in curves for name in curve.settings} - _INCIDENTAL
     if any(curve.settings.get("lr_schedule") == "linear" for curve in curves):
         names.add("total_steps")  # it sets the slope
-    differing = sorted(n for n in names if len({str(c.settings.get(n)) for c in curves}) > 1)
+    differing = sorted(name for name in names if _differs(name, curves))
     groups = defaultdict(list)
     for curve in curves:
         label = ", ".join(f"{n}={curve.settings[n]}" for n in differing if n in curve.settings)
@@ -131,6 +136,19 @@ def _group_by_settings(curves: list[Curve]) -> dict[str, list[Curve]]:
         label if len(group) == 1 else f"{label} (mean and range of {len(group)} runs)": group
         for label, group in groups.items()
     }
+
+
+def _differs(name: str, curves: list[Curve]) -> bool:
+    """Algorithms differ in most settings; a label names only those that vary within one.
+
+    A run without the setting is older than it, or has it turned off by another that does differ.
+    """
+    values = defaultdict(set)
+    for curve in curves:
+        if name in curve.settings or name in ("torso", "run"):
+            group = None if name == "algorithm" else curve.settings.get("algorithm")
+            values[group].add(str(curve.settings.get(name)))
+    return any(len(found) > 1 for found in values.values())
 
 
 def _on_one_grid(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import Pipe
 
-from impala.arrays import Arrays, ArraySpec, Chunk, Layout, carve, layout_bytes
+from impala.arrays import NO_ORDER, Arrays, ArraySpec, Chunk, Layout, Order, carve, layout_bytes
 
 _GAUGES = "#gauges"
 _HEARTBEATS, _SECONDS_WAITED = 0, 1
@@ -35,6 +35,7 @@ class QueueWriter:
     def __init__(self, layout: Layout, memory: Tensor, pipe: Connection) -> None:
         self._layout, self._memory, self._pipe = layout, memory, pipe
         self._slot, self._gauges = _open_slot(layout, memory)
+        self.order = NO_ORDER  # what came with the slot
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QueueWriter, (self._layout, self._memory, self._pipe)
@@ -46,7 +47,7 @@ class QueueWriter:
         """Wait for the slot. None means that the learner has gone."""
         started = time.monotonic()
         try:
-            self._pipe.recv_bytes()
+            self.order = json.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             return None
         self._gauges[_SECONDS_WAITED] += time.monotonic() - started
@@ -81,12 +82,14 @@ class SharedQueue:
         self._pipes: dict[int, Connection] = {}
         self._full: dict[int, int] = {}  # actor: policy version, in order of arrival
         self.reports: dict[int, dict[str, Any]] = {}
+        self.alarms: list[Connection] = []  # data on one of these also ends a wait
 
-    def connect(self, actor: int) -> QueueWriter:
-        """A new pipe for a new actor, which starts with its slot lent."""
+    def connect(self, actor: int, lend: bool = True) -> QueueWriter:
+        """A new pipe for a new actor."""
         self.disconnect(actor)
         self._pipes[actor], theirs = Pipe()
-        self.release(actor)
+        if lend:
+            self.release(actor)
         return QueueWriter(self._layout, self._memory[actor], theirs)
 
     def disconnect(self, actor: int) -> None:
@@ -98,7 +101,7 @@ class SharedQueue:
 
     def poll(self, timeout: float) -> None:
         """Read what the actors have sent, waiting up to `timeout` for the first message."""
-        readable = wait(self._pipes.values(), timeout)
+        readable = wait([*self._pipes.values(), *self.alarms], timeout)
         for actor, pipe in list(self._pipes.items()):
             try:
                 while pipe in readable and pipe.poll():
@@ -118,9 +121,10 @@ class SharedQueue:
             return None
         return Chunk(self._slots[actor][0], actor, self._full.pop(actor))
 
-    def release(self, actor: int) -> None:
+    def release(self, actor: int, order: Order = NO_ORDER) -> None:
+        """Lend the slot."""
         with contextlib.suppress(KeyError, OSError):  # the supervisor notices a dead actor
-            self._pipes[actor].send_bytes(b"go")
+            self._pipes[actor].send_bytes(json.dumps(dict(order)).encode())
 
     def is_full(self, actor: int) -> bool:
         return actor in self._full

@@ -1,27 +1,24 @@
 """The IMPALA learner: batches unrolls, replays recent ones, and takes the optimiser's steps."""
 
-import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from impala.agents.contracts import LearnerContext
+from impala.agents.contracts import Learner, LearnerContext, Played, played_in
+from impala.agents.descent import Descent, activation_bytes
 from impala.agents.impala.config import ImpalaConfig
 from impala.agents.impala.loss import Loss, impala_loss
 from impala.arrays import Arrays, ArraySpec, Chunk, Layout, layout_bytes
-from impala.console import say
-from impala.errors import NonFiniteError
-from impala.maths.optimizers import Adam, Muon, Optimizer, RMSProp, lr_factor
+from impala.maths.optimizers import Adam, lr_factor
 from impala.networks.actor_critic import ActorCritic
 from impala.replay.unrolls import UnrollRing
 
 
-class ImpalaLearner:
+class ImpalaLearner(Learner):
     def __init__(self, network: ActorCritic, config: ImpalaConfig, context: LearnerContext) -> None:
         self._network, self._config, self._context = network, config, context
-        self._weights = list(network.parameters())
-        self._optimizers = _build_optimizers(network, config)
+        epsilon = config.epsilon if config.optimizer == "rmsprop" else Adam.EPSILON
+        self._descent = Descent(network, config.optimizer, epsilon, config.decay, config.momentum)
         envs = context.layout["reward"].shape[1]
         layout = context.layout | {"version": ArraySpec((1, envs), torch.int64)}
         self._ring = UnrollRing(layout, _ring_capacity(config, envs), context.device)
@@ -33,9 +30,10 @@ class ImpalaLearner:
         if config.compile:
             network.encoder.compile()
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> Played:
         versions = torch.full_like(chunk.arrays["episode_length"][:1], chunk.version)
         self._ring.add(chunk.arrays | {"version": versions})
+        return played_in(chunk)
 
     def ready(self) -> bool:
         return self._replays_owed >= 1 or self._ring.fresh >= self._config.batch_size
@@ -54,23 +52,14 @@ class ImpalaLearner:
         )
 
         loss = impala_loss(self._network, batch, config, self._bf16)
-        for weight in self._weights:
-            weight.grad = None
-        loss.total.backward()
-        norm = nn.utils.clip_grad_norm_(
-            self._weights, config.max_grad_norm or math.inf, foreach=True
-        )
-        figures = loss.figures | {"grad_norm": norm}
+        figures = dict(loss.figures)
         if fresh:
             figures["policy_lag"] = (self.updates - batch["version"]).float().mean()
-        result = _as_finite_numbers(figures, self.updates)
-
+        result = self._descent.step(loss.total, figures, lr, config.max_grad_norm, self.updates)
         if lr > 0:
-            for optimizer in self._optimizers:
-                optimizer.step(lr)
             self._update_statistics(batch, loss, fresh)
         self.updates += 1
-        return result | {"lr": lr}
+        return result
 
     def _update_statistics(self, batch: Arrays, loss: Loss, fresh: bool) -> None:
         self._network.encoder.update_feature_statistics()
@@ -82,8 +71,7 @@ class ImpalaLearner:
     def state_dict(self) -> dict[str, Any]:
         state = {
             "updates": self.updates,
-            "optimizer_name": self._config.optimizer,
-            "optimizer": [optimizer.state_dict() for optimizer in self._optimizers],
+            **self._descent.state_dict(),
             "generator": self._generator.get_state(),
         }
         if self._context.exact:
@@ -93,35 +81,9 @@ class ImpalaLearner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         self._generator.set_state(state["generator"])
-        if state["optimizer_name"] == self._config.optimizer:
-            for optimizer, saved in zip(self._optimizers, state["optimizer"], strict=True):
-                optimizer.load_state_dict(saved)
-        else:
-            say(f"The optimiser is now {self._config.optimizer}, so its moments start afresh.")
+        self._descent.load_state_dict(state)
         if "ring" in state and self._ring.load_state_dict(state["ring"]):
             self._replays_owed = state["replays_owed"]
-
-
-def _as_finite_numbers(figures: dict[str, Tensor], update: int) -> dict[str, float]:
-    values = torch.stack(list(figures.values())).tolist()  # one transfer from a GPU
-    numbers = dict(zip(figures, values, strict=True))
-    for name, number in numbers.items():
-        if not math.isfinite(number):
-            raise NonFiniteError(
-                f"non-finite loss in update {update + 1}: {name} is {number}; "
-                "try a lower --lr, or check the scale of the rewards"
-            )
-    return numbers
-
-
-def _build_optimizers(network: ActorCritic, config: ImpalaConfig) -> list[Optimizer]:
-    weights: list[Tensor] = list(network.parameters())
-    if config.optimizer == "rmsprop":
-        return [RMSProp(weights, config.decay, config.momentum, config.epsilon)]
-    if config.optimizer == "adam":
-        return [Adam(weights)]
-    matrices = {weight: None for weight in network.encoder.parameters() if weight.dim() > 1}
-    return [Muon(list(matrices)), Adam([weight for weight in weights if weight not in matrices])]
 
 
 def _ring_capacity(config: ImpalaConfig, envs: int) -> int:
@@ -131,14 +93,6 @@ def _ring_capacity(config: ImpalaConfig, envs: int) -> int:
 def learner_bytes(network: ActorCritic, config: ImpalaConfig, layout: Layout) -> int:
     """The ring, and what the backward pass keeps of one batch."""
     envs = layout["reward"].shape[1]
-    kept: list[int] = []
-
-    def count(tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] == (3,):  # the probe's batch size tells activations from weights
-            kept.append(tensor.nbytes // 3)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        network.step(network.blank_inputs(3), network.initial_state(3))
     unrolls = _ring_capacity(config, envs) + config.batch_size
-    return unrolls * layout_bytes(layout) // envs + sum(kept) * config.length * config.batch_size
+    activations = activation_bytes(network) * config.length * config.batch_size
+    return unrolls * layout_bytes(layout) // envs + activations

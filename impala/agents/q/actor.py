@@ -1,0 +1,97 @@
+"""The actor of DQN, Ape-X and R2D2: plays ε-greedily, and sends each frame once."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from impala.agents.q.chunk import older_frames
+from impala.agents.q.config import SCORE_EPSILON, QConfig
+from impala.agents.q.history import History
+from impala.agents.rollout import Rollout
+from impala.arrays import NO_ORDER, Arrays, Order
+from impala.envs.batch import EnvBatch
+from impala.networks.q_network import QNetwork
+from impala.replay.windows import Columns
+
+
+class QActor:
+    def __init__(self, network: QNetwork, config: QConfig, envs: EnvBatch, seed: int) -> None:
+        self._network, self._config, self._envs = network, config, envs
+        self._rollout = Rollout(network, envs, lambda x: network.logits(x).amax(-1), seed)
+        count = len(envs.envs)
+        self._history = History(config, count, older_frames(network), network.state_size)
+        self._ages = np.zeros(count, np.int64)
+        # Far from any other actor's numbers, so that no window reaches a predecessor's rows.
+        self._next_row = seed >> 2
+
+    @torch.inference_mode()
+    def fill(self, arrays: Arrays, order: Order = NO_ORDER) -> None:
+        chunk = {name: array.numpy() for name, array in arrays.items()}
+        envs, steps = len(self._ages), self._config.chunk_steps
+        chunk["epsilon"][:] = epsilons = self._config.epsilons(order, envs)
+        lowest = self._config.epsilons({**order, "rank": order.get("actors", 1) - 1}, envs).min()
+        chunk["exploring"][:] = epsilons > max(SCORE_EPSILON, lowest)
+
+        rows = steps * envs
+        for t in range(steps):
+            ended = self._step(chunk, t, arrays["epsilon"])
+            if len(ended):
+                self._write_final_rows(chunk, t, ended, rows)
+                rows += len(ended)
+        entries = self._history.take_entries()
+        for name, column in entries.items():
+            chunk[name][: len(column)] = column
+        chunk["counts"][:] = self._next_row, rows, len(entries["steps"])
+        self._next_row += rows
+
+    def _step(self, chunk: Columns, t: int, epsilons: torch.Tensor) -> np.ndarray:
+        """Returns the environments whose episode has ended."""
+        rollout, history, envs = self._rollout, self._history.fresh, np.arange(len(self._ages))
+        rows = t * len(envs) + envs
+        self._write_inputs(chunk, rows, rollout.now)
+        history["state"][t] = rollout.state.cpu().numpy()
+        logits = self._network.logits(rollout.features()).cpu()
+        action = self._network.sample(logits, rollout.generator, epsilons).numpy()
+        outcome, history["final_q"][t] = rollout.step(action)
+
+        q = logits.numpy()
+        history["taken_q"][t], history["best_q"][t] = q[envs, action[:, 0]], q.max(1)
+        history["row"][t], history["age"][t] = self._next_row + rows, self._ages
+        history["ended"][t] = outcome.ended
+        chunk["action"][rows] = action[:, 0]
+        chunk["reward"][rows] = history["reward"][t] = outcome.reward
+        chunk["terminal"][rows] = history["terminal"][t] = outcome.terminal
+        chunk["episode_return"][t] = outcome.episode_return
+        chunk["episode_length"][t] = outcome.episode_length
+        self._ages = np.where(outcome.ended, 0, self._ages + 1)
+        return np.flatnonzero(outcome.ended)
+
+    def _write_final_rows(self, chunk: Columns, t: int, ended: np.ndarray, first: int) -> None:
+        rows, before = first + np.arange(len(ended)), t * len(self._ages) + ended
+        finals = {name: x[ended] for name, x in self._envs.final_observations.items()}
+        self._write_inputs(chunk, rows, finals)
+        chunk["last_action"][rows, 0] = chunk["action"][before]
+        chunk["last_reward"][rows] = chunk["reward"][before]
+        for name in ("first", "action", "reward", "terminal"):
+            chunk[name][rows] = 0
+        self._history.fresh["final_row"][t, ended] = self._next_row + rows
+
+    def _write_inputs(self, chunk: Columns, rows: np.ndarray, inputs: Columns) -> None:
+        for name, array in inputs.items():
+            is_stack = name == "observation" and self._network.spec.stacked_frames
+            chunk[name][rows] = array[..., -1] if is_stack else array
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = self._history.arrays | {"ages": self._ages}
+        return self._rollout.state_dict() | {
+            "history": {name: torch.tensor(array) for name, array in arrays.items()},
+            "next_row": self._next_row,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rollout.load_state_dict(state)
+        self._next_row = state["next_row"]
+        for name, array in (self._history.arrays | {"ages": self._ages}).items():
+            if array.shape == state["history"][name].shape:  # else the window has been changed
+                array[:] = state["history"][name].numpy()

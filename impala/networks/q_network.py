@@ -1,0 +1,47 @@
+"""Action values, from a plain or a dueling head."""
+
+import torch
+from torch import Tensor, nn
+
+from impala.envs.spaces import EnvSpec
+from impala.errors import InputError
+from impala.networks.config import NetworkConfig
+from impala.networks.policy_network import PolicyNetwork
+from impala.networks.torsos import initialise
+
+EVALUATION_EPSILON = 0.001  # enough to get a game out of a loop
+
+
+class QNetwork(PolicyNetwork):
+    """Its logits are the action values."""
+
+    def __init__(self, spec: EnvSpec, config: NetworkConfig, dueling: bool) -> None:
+        if len(spec.actions.counts) != 1:
+            kind = "continuous" if spec.actions.continuous else "made of several choices"
+            raise InputError(
+                f"Q-learning needs a Discrete action space, and this one is {kind}; "
+                "use -a impala or -a es"
+            )
+        super().__init__(spec, config)
+        self._dueling = dueling
+        self.head = nn.Linear(self.feature_size, self.distribution.width + dueling)
+        initialise(self.head, gain=0.01)
+
+    def logits(self, features: Tensor) -> Tensor:
+        output: Tensor = self.head(features)
+        if not self._dueling:
+            return output
+        value, advantages = output[..., :1], output[..., 1:]
+        return value + advantages - advantages.mean(-1, keepdim=True)
+
+    def sample(
+        self,
+        logits: Tensor,
+        generator: torch.Generator,
+        epsilon: Tensor | float = EVALUATION_EPSILON,
+    ) -> Tensor:
+        """ε-greedy actions [B, 1], on the CPU."""
+        count, choices = logits.shape
+        explores = torch.rand(count, generator=generator) < epsilon
+        random = torch.randint(choices, (count,), generator=generator)
+        return torch.where(explores, random, logits.argmax(-1).cpu()).unsqueeze(1)

@@ -1,0 +1,245 @@
+"""The learner's end of Redis: orders and weights go out, chunks and the hosts' reports come in.
+
+Every order has a ticket, and each host keeps reporting the last ticket that each of its actors
+got and answered. From that the learner sees any message that was lost, so neither end depends on
+what the server remembers.
+"""
+
+import contextlib
+import json
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from impala.arrays import Arrays, Chunk, Layout, Order, layout_of
+from impala.console import say
+from impala.transport.redis_server import KEY_SECONDS, PROTOCOL, Keys, Server
+from impala.transport.wire import Codec, Malformed, read_fields
+
+HOST_SECONDS = 10.0  # of silence, after which a host counts as gone
+_TEND_SECONDS = 0.25
+_RESEND_SECONDS = 3.0
+_RETRY_SECONDS = 0.5
+_LONGEST_TICK = 1.0  # a longer gap is the learner's own absence
+_MOST_ACTORS = 1024
+
+
+@dataclass
+class _Host:
+    actors: list[int]
+    report: dict[str, Any]
+    silent: float = 0.0
+
+
+@dataclass
+class _Loan:
+    ticket: int
+    order: Order
+    sent: float = 0.0  # when; 0 if it has yet to be
+    answered: bool = False  # its host says so
+
+
+class RedisHub:
+    """It calls `on_free` for an actor that can take an order, and `on_gone` for one that left."""
+
+    def __init__(
+        self,
+        server: Server,
+        run: str,
+        job: dict[str, Any],
+        layout: Layout,
+        weights: Arrays,
+        on_free: Callable[[int], None],
+        on_gone: Callable[[int], None],
+    ) -> None:
+        self._server, self._client, self._keys = server, server.client, Keys(run)
+        self._session = secrets.token_hex(8)
+        self._job = json.dumps(job | {"protocol": PROTOCOL, "session": self._session})
+        self._chunks, self._weights_codec = Codec(layout, True), Codec(layout_of(weights), False)
+        self._weights, self._on_free, self._on_gone = weights, on_free, on_gone
+        self.version, self._uploaded = 0, -1
+        self._hosts: dict[str, _Host] = {}
+        self._seats: dict[int, tuple[str, int]] = {}  # actor: its host, and its place there
+        self._loans: dict[int, _Loan] = {}
+        self._tickets = self._actors_seen = 0
+        self._tended = self._retry_at = 0.0
+        self._started = self._down = False
+        self.restarts = self.dropped = self.bytes_in = self.bytes_out = 0
+        self.seconds_waited = 0.0
+
+    def lend(self, actor: int, order: Order) -> None:
+        self._loans[actor] = _Loan(self._next_ticket(), order)
+        if not self._down:
+            with self._riding_out_faults():
+                self._send(actor)
+
+    def get(self, timeout: float) -> Chunk | None:
+        if time.monotonic() < self._retry_at:
+            time.sleep(timeout)
+            return None
+        with self._riding_out_faults():
+            self._tend()
+            # Redis takes a timeout of 0 for none.
+            popped: Any = self._client.blpop([self._keys.chunks], max(timeout, 0.01))
+            if popped is not None:
+                return self._accept(popped[1])
+            for actor in [actor for actor, loan in self._loans.items() if loan.answered]:
+                self._loans[actor] = _Loan(self._next_ticket(), self._loans[actor].order)
+        return None
+
+    def _next_ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets
+
+    @contextlib.contextmanager
+    def _riding_out_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except self._server.errors as error:
+            if not self._down:
+                say(
+                    f"Lost Redis at {self._server.name} ({self._server.describe(error)}); retrying."
+                )
+            self._down, self._tended = True, 0.0
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _send(self, actor: int) -> None:
+        (host, seat), loan = self._seats[actor], self._loans[actor]
+        if self._uploaded != self.version:  # only now, since most versions are never played
+            header = {"session": self._session, "version": self.version}
+            message = self._weights_codec.encode(header, self._weights)
+            self._client.set(self._keys.weights, message, ex=KEY_SECONDS)
+            self._uploaded, self.bytes_out = self.version, self.bytes_out + len(message)
+        order = {"seat": seat, "ticket": loan.ticket, "version": self.version}
+        self._tell(host, order | {"order": dict(loan.order)})
+        loan.sent = time.monotonic()
+
+    def _tell(self, host: str, message: dict[str, Any], seconds: int = KEY_SECONDS) -> None:
+        key = self._keys.orders(host)
+        self._client.pipeline().rpush(key, json.dumps(message)).expire(key, seconds).execute()
+
+    def _accept(self, message: bytes) -> Chunk | None:
+        self.bytes_in += len(message)
+        try:
+            header = self._chunks.decode(message, host=str, seat=int, ticket=int, version=int)
+        except Malformed as error:
+            self._drop(error)
+            return None
+        for actor in self._hosts[header["host"]].actors if header["host"] in self._hosts else ():
+            if actor in self._loans and self._loans[actor].ticket == header["ticket"]:
+                del self._loans[actor]
+                return Chunk(self._chunks.arrays, actor, header["version"])
+        return None  # late: its order has been given up
+
+    def _drop(self, error: Malformed) -> None:
+        if not self.dropped:
+            say(f"Dropped a message from Redis, because {error}. The logs count any more.")
+        self.dropped += 1
+
+    def _tend(self) -> None:
+        now, keys, client = time.monotonic(), self._keys, self._client
+        if now - self._tended < _TEND_SECONDS:
+            return
+        if not self._started:
+            self._delete_keys()  # those of a killed predecessor
+        pipeline = client.pipeline().set(keys.job, self._job, ex=KEY_SECONDS)
+        pipeline.expire(keys.weights, KEY_SECONDS).hgetall(keys.hosts).type(keys.chunks)
+        _, has_weights, reports, kind = pipeline.execute(raise_on_error=False)
+        for key, wrong in (
+            (keys.hosts, not isinstance(reports, dict)),
+            (keys.chunks, kind not in (b"list", b"none")),
+        ):
+            if wrong:
+                client.delete(key)
+                self._drop(Malformed("its key has the wrong type"))
+        if self._down:
+            say(f"Redis at {self._server.name} is back.")
+        if self._down or has_weights is not True:
+            self._uploaded = -1  # a restarted server may have none, or old ones
+        elapsed = min(now - self._tended, _LONGEST_TICK)
+        self._started, self._down, self._tended = True, False, now
+
+        for host in self._hosts.values():
+            host.silent += elapsed
+        for name, text in reports.items() if isinstance(reports, dict) else ():
+            try:
+                self._read_report(name.decode("ascii", "replace"), text)
+            except Malformed as error:
+                client.hdel(keys.hosts, name)
+                self._drop(error)
+        for name in [name for name, host in self._hosts.items() if host.silent > HOST_SECONDS]:
+            self._remove(name, "has gone silent")
+        for actor, loan in self._loans.items():
+            name, seat = self._seats[actor]
+            host = self._hosts[name]
+            loan.answered = host.report["answered"][seat] == loan.ticket
+            unheard = host.report["got"][seat] != loan.ticket and host.silent < _LONGEST_TICK
+            if not loan.sent or (unheard and now - loan.sent > _RESEND_SECONDS):
+                self._send(actor)
+
+    def _read_report(self, name: str, text: bytes) -> None:
+        report = read_fields(
+            text, session=str, beat=int, got=list, answered=list, restarts=int, waited=float,
+            left=str,
+        )  # fmt: skip
+        host, count = self._hosts.get(name), len(report["got"])
+        if report["session"] != self._session:
+            self._client.hdel(self._keys.hosts, name)
+            return
+        sensible = 0 <= report["restarts"] < 2**31 and 0 <= report["waited"] < 2**31
+        expected = len(host.actors) if host else min(max(count, 1), _MOST_ACTORS)
+        if not (sensible and count == len(report["answered"]) == expected):
+            raise Malformed("a host's report makes no sense")
+        if not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
+            raise Malformed("a host's name is not one")
+        host = host or self._admit(name, report)
+        if report["beat"] != host.report["beat"]:
+            self.restarts += max(0, report["restarts"] - host.report["restarts"])
+            waited = max(0.0, report["waited"] - host.report["waited"])
+            self.seconds_waited += waited * count / len(self._seats)
+            host.report, host.silent = report, 0.0
+        if report["left"]:
+            self._remove(name, f"has left: {report['left'][:500]!r}")
+
+    def _admit(self, name: str, report: dict[str, Any]) -> _Host:
+        first, self._actors_seen = self._actors_seen, self._actors_seen + len(report["got"])
+        self._hosts[name] = host = _Host(list(range(first, self._actors_seen)), report)
+        say(f"Host {name} has joined with {len(host.actors)} actors.")
+        for seat, actor in enumerate(host.actors):
+            self._seats[actor] = name, seat
+            self._on_free(actor)
+        return host
+
+    def _remove(self, name: str, reason: str) -> None:
+        say(f"Host {name} {reason}")
+        for actor in self._hosts.pop(name).actors:
+            del self._seats[actor]
+            self._loans.pop(actor, None)
+            self._on_gone(actor)
+        self._client.pipeline().hdel(self._keys.hosts, name).delete(
+            self._keys.orders(name)
+        ).execute()
+
+    def _delete_keys(self) -> None:
+        for key in list(self._client.scan_iter(self._keys.prefix + "*", count=1000)):
+            self._client.delete(key)
+
+    def close(self, finished: bool) -> None:
+        """After a `finished` run the hosts end. After any other they wait for it to be resumed."""
+        if self._started and not self._down:
+            with contextlib.suppress(*self._server.errors):
+                self._client.delete(self._keys.job)
+                waiting = {
+                    name.decode("ascii", "replace") for name in self._client.hkeys(self._keys.hosts)
+                }
+                for name in waiting:
+                    self._tell(name, {"finished": finished})
+                # A host takes its report away once it writes no more.
+                deadline = time.monotonic() + 2
+                while self._client.exists(self._keys.hosts) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+                self._delete_keys()
+        self._client.close()
