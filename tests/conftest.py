@@ -1,11 +1,15 @@
+import importlib.util
 import signal
 
 import pytest
 import torch
 from hypothesis import settings
 
-from helpers import Program
+from helpers import ROOT, Program
 from impala.cli import main
+from impala.runtime.processes import environment
+from impala.runtime.ray_cluster import private_cluster
+from servers import RedisServer, needs
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -31,6 +35,25 @@ def program():
     yield start
     for one in started:
         one.close()
+
+
+@pytest.fixture(scope="module")
+def redis_server():
+    server = RedisServer()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """A head with two CPUs. Its workers find the toy environments, but get `impala` sent."""
+    needs("Ray", importlib.util.find_spec("ray"))
+    with private_cluster(), environment({"PYTHONPATH": str(ROOT / "tests")}):
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+        yield cluster
+        cluster.shutdown()
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.watching import actors_of, wait_for
 from impala.agents.contracts import LearnerContext
-from impala.arrays import Chunk, allocate
+from impala.arrays import NO_ORDER, Chunk, allocate
 from impala.envs.config import inspect_env
 from impala.runtime.actor_loop import Player
 from impala.runtime.job import Job
@@ -106,18 +106,21 @@ class Parts:
     """An actor and a learner side by side, to look at what passes between them."""
 
     def __init__(self, **keywords):
-        self.settings = settings = settings_for(**{"actors": 1, "device": "cpu", **keywords})
-        job = Job(settings, inspect_env(settings.env))
+        sizes = {"actors": int(keywords.get("algorithm") != "dqn")}
+        self.settings = settings = settings_for(**{"device": "cpu", **sizes, **keywords})
+        spec = inspect_env(settings.env)
+        torso = settings.network.name_for(spec, settings.algorithm.image_torso)
+        job = Job(settings.updated(network=torso), spec)
         self.network = job.build_network()
         algorithm, envs = settings.algorithm, settings.run.envs_per_actor
         self.layout = algorithm.chunk_layout(self.network, settings.agent, envs)
         self.player = Player(job, 1, b"", lambda: None)
-        context = LearnerContext(self.layout, torch.device("cpu"), 0, 1000, exact=False)
+        context = LearnerContext(self.layout, torch.device("cpu"), 0, 1000, False, job.make_envs)
         self.learner = algorithm.learner(self.network, settings.agent, context)
 
-    def chunk(self):
+    def chunk(self, order=NO_ORDER):
         arrays = allocate(self.layout)
         for name, weight in self.network.state_dict().items():
             self.player.weights[name].copy_(weight)
-        self.player.actor.fill(arrays)
-        return Chunk(arrays, 0, 0)
+        self.player.actor.fill(arrays, order)
+        return Chunk(arrays, 0, self.learner.updates if order else 0)

@@ -1,5 +1,6 @@
 """Environments whose right answers are known. `--env toy_envs:Name-v0` reaches them."""
 
+import contextlib
 import os
 import signal
 import time
@@ -69,6 +70,20 @@ class Faulty(Counter):
             return self.once is None or Path(self.once).touch(exist_ok=False) is None
         except FileExistsError:
             return False
+
+
+class Mortal(Counter):
+    """Kills its process when the file `trigger` appears. Only one does, since it takes the file."""
+
+    def __init__(self, trigger):
+        super().__init__()
+        self.trigger = Path(trigger)
+
+    def step(self, action):
+        with contextlib.suppress(FileNotFoundError):
+            self.trigger.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
 
 
 class Catch(gym.Env):
@@ -169,6 +184,6 @@ class TinyTorso(nn.Sequential):
         super().__init__(nn.AvgPool2d(21), nn.Flatten(), nn.Linear(shape[0] * 16, 8), nn.Tanh())
 
 
-for toy in (Counter, Faulty, Catch, Recall):
+for toy in (Counter, Faulty, Mortal, Catch, Recall):
     gym.register(f"{toy.__name__}-v0", f"toy_envs:{toy.__name__}")
 gym.register("WithText-v0", "toy_envs:with_text")

@@ -34,14 +34,8 @@ class QNetwork(PolicyNetwork):
         value, advantages = output[..., :1], output[..., 1:]
         return value + advantages - advantages.mean(-1, keepdim=True)
 
-    def sample(
-        self,
-        logits: Tensor,
-        generator: torch.Generator,
-        epsilon: Tensor | float = EVALUATION_EPSILON,
-    ) -> Tensor:
-        """ε-greedy actions [B, 1], on the CPU."""
-        count, choices = logits.shape
-        explores = torch.rand(count, generator=generator) < epsilon
-        random = torch.randint(choices, (count,), generator=generator)
-        return torch.where(explores, random, logits.argmax(-1).cpu()).unsqueeze(1)
+    def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """Nearly greedy. In training the actor explores by its own ε."""
+        explores = torch.rand(len(logits), generator=generator) < EVALUATION_EPSILON
+        random = torch.randint(logits.shape[1], (len(logits),), generator=generator)
+        return torch.where(explores, random, logits.argmax(-1)).unsqueeze(1)

@@ -59,6 +59,8 @@ DQN = dataclasses.replace(
         "eval_episodes": 10,
         "mlp_activation": "relu",
         "dueling": False,
+        "batch_size": ByEnvironment(128, atari=64),
+        "max_repeat": ByEnvironment(100, atari=1),  # single random steps rarely climb the hill
     },
     fixed={"actors": 0, "lstm": False, "redisserver": None, "ray_address": None},
     extra_tags={

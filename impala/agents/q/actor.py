@@ -22,6 +22,7 @@ class QActor:
         count = len(envs.envs)
         self._history = History(config, count, older_frames(network), network.state_size)
         self._ages = np.zeros(count, np.int64)
+        self._held = np.zeros((2, count), np.int64)  # a random action, and its steps left
         # Far from any other actor's numbers, so that no window reaches a predecessor's rows.
         self._next_row = seed >> 2
 
@@ -35,7 +36,7 @@ class QActor:
 
         rows = steps * envs
         for t in range(steps):
-            ended = self._step(chunk, t, arrays["epsilon"])
+            ended = self._step(chunk, t, epsilons)
             if len(ended):
                 self._write_final_rows(chunk, t, ended, rows)
                 rows += len(ended)
@@ -45,17 +46,17 @@ class QActor:
         chunk["counts"][:] = self._next_row, rows, len(entries["steps"])
         self._next_row += rows
 
-    def _step(self, chunk: Columns, t: int, epsilons: torch.Tensor) -> np.ndarray:
+    def _step(self, chunk: Columns, t: int, epsilons: np.ndarray) -> np.ndarray:
         """Returns the environments whose episode has ended."""
         rollout, history, envs = self._rollout, self._history.fresh, np.arange(len(self._ages))
         rows = t * len(envs) + envs
         self._write_inputs(chunk, rows, rollout.now)
         history["state"][t] = rollout.state.cpu().numpy()
         logits = self._network.logits(rollout.features()).cpu()
-        action = self._network.sample(logits, rollout.generator, epsilons).numpy()
+        q = logits.numpy()
+        action = self._choose(q, epsilons)
         outcome, history["final_q"][t] = rollout.step(action)
 
-        q = logits.numpy()
         history["taken_q"][t], history["best_q"][t] = q[envs, action[:, 0]], q.max(1)
         history["row"][t], history["age"][t] = self._next_row + rows, self._ages
         history["ended"][t] = outcome.ended
@@ -66,6 +67,19 @@ class QActor:
         chunk["episode_length"][t] = outcome.episode_length
         self._ages = np.where(outcome.ended, 0, self._ages + 1)
         return np.flatnonzero(outcome.ended)
+
+    def _choose(self, q: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
+        """ε-greedy, with random actions that last (Dabney et al. 2020) if max_repeat allows."""
+        draws = torch.rand(3, len(q), generator=self._rollout.generator, dtype=torch.float64)
+        chance, choice, length = draws.numpy()
+        action, left = self._held
+        left[self._ages == 0] = 0
+        starts = (left == 0) & (chance < epsilons)
+        action[starts] = choice[starts] * q.shape[1]
+        left[starts] = np.minimum(1 / (1 - length[starts]), self._config.max_repeat)
+        chosen = np.where(left > 0, action, q.argmax(1))
+        left -= left > 0
+        return chosen[:, None]
 
     def _write_final_rows(self, chunk: Columns, t: int, ended: np.ndarray, first: int) -> None:
         rows, before = first + np.arange(len(ended)), t * len(self._ages) + ended
@@ -82,16 +96,18 @@ class QActor:
             is_stack = name == "observation" and self._network.spec.stacked_frames
             chunk[name][rows] = array[..., -1] if is_stack else array
 
+    def _carried(self) -> Columns:
+        return self._history.arrays | {"ages": self._ages, "held": self._held}
+
     def state_dict(self) -> dict[str, Any]:
-        arrays = self._history.arrays | {"ages": self._ages}
         return self._rollout.state_dict() | {
-            "history": {name: torch.tensor(array) for name, array in arrays.items()},
+            "history": {name: torch.tensor(array) for name, array in self._carried().items()},
             "next_row": self._next_row,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rollout.load_state_dict(state)
         self._next_row = state["next_row"]
-        for name, array in (self._history.arrays | {"ages": self._ages}).items():
+        for name, array in self._carried().items():
             if array.shape == state["history"][name].shape:  # else the window has been changed
                 array[:] = state["history"][name].numpy()

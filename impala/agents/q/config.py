@@ -52,6 +52,9 @@ class QConfig:
     alpha: float = setting(0.6, "Entries are drawn in proportion to priority^α.", low=0, high=4)
     beta: float = setting(0.4, "The importance weights' exponent at the start.", low=0, high=1)
     beta_steps: int = setting(2_000_000, "Steps over which β rises to 1; 0 keeps it.", low=0)
+    max_repeat: int = setting(
+        1, "A random action is held for k or more steps with chance 1/k, up to this many.", low=1
+    )
     save_replay: bool = setting(False, "Keep the replay in a file beside the checkpoint.")
     optimizer: str = setting("muon", "The optimiser.", choices=("muon", "adam", "rmsprop"))
     lr: float = setting(3e-4, "Learning rate. 0 also freezes the running statistics.", low=0)
@@ -89,7 +92,7 @@ class DqnConfig(QConfig):
     sync_period: int = setting(5, "Episodes between copies to the target network.", low=1)
     epsilon_start: float = setting(0.6, "Chance of a random action at the start.", low=0, high=1)
     epsilon_end: float = setting(0.01, "That chance after epsilon_steps.", low=0, high=1)
-    epsilon_steps: int = setting(50_000, "Steps over which ε falls.", low=1)
+    epsilon_steps: int = setting(20_000, "Steps over which ε falls.", atari=100_000, low=1)
 
     def order(self, seat: Seat, step: int) -> Order:
         return {"step": step}
