@@ -20,6 +20,7 @@ import psutil
 from ale_py import roms
 
 from impala.machine import usable_cores
+from impala.runtime.ray_cluster import private_cluster
 from impala.tools.bench import bare_emulator_fps
 
 HERE = Path(__file__).resolve().parent
@@ -52,14 +53,15 @@ def measure(command, seconds):
     environment = os.environ | {
         "CORES": str(usable_cores()),
         "PYTHONPATH": str(HERE.parent),
-        "RAY_USAGE_STATS_ENABLED": "0",
     }
     with (
+        private_cluster() as for_ray,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         open(Path(folder, "log"), "w") as log,
     ):
         process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True,
+            command, cwd=folder, 
+            env=environment | for_ray, stdout=subprocess.PIPE, stderr=log, text=True,
             start_new_session=True,
         )  # fmt: skip
         first = start = None

@@ -6,12 +6,12 @@ import time
 import psutil
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s")
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

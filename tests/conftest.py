@@ -48,7 +48,7 @@ def redis_server():
 def ray_cluster():
     """A head with two CPUs. Its workers find the toy environments, but get `impala` sent."""
     needs("Ray", importlib.util.find_spec("ray"))
-    with private_cluster(), environment({"PYTHONPATH": str(ROOT / "tests")}):
+    with private_cluster() as private, environment(private | {"PYTHONPATH": str(ROOT / "tests")}):
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(True, head_node_args={"num_cpus": 2, "include_dashboard": False})

@@ -1,5 +1,6 @@
 """Runs on a real Ray."""
 
+import importlib.util
 import os
 
 import psutil
@@ -7,10 +8,11 @@ import psutil
 import impala
 from benchmarks.watching import is_running, wait_for
 from helpers import assert_same_tensors, load
-from servers import free_port
+from servers import free_port, needs
 
 
 def test_impala_learns_on_a_local_ray_that_ends_with_the_run(program):
+    needs("Ray", importlib.util.find_spec("ray"))
     run = program(env="CartPole-v1", ray_address="local", target_score=200)
     run.wait_for_steps()
     processes = psutil.Process(run.pid).children(recursive=True)

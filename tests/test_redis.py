@@ -32,12 +32,12 @@ def server():
     server.kill()
 
 
-@given(cut=st.integers(0, 120), flip=st.integers(0, 120))
+@given(cut=st.integers(0, 200), flip=st.integers(0, 200))
 def test_a_damaged_message_is_refused_or_still_right(cut, flip):
     codec, arrays = Codec(LAYOUT, compress=True), allocate(LAYOUT)
     arrays["frames"][::3] = 7
     message = bytearray(codec.encode({"version": 1}, arrays))
-    assert len(message) < 120
+    assert len(message) < 200
     with pytest.raises(Malformed):
         codec.decode(bytes(message[: cut % len(message)]), version=int)
     message[flip % len(message)] ^= 16
