@@ -9,7 +9,7 @@ train: .venv/.ready
 	$(BIN)/python main.py $(ARGS)
 
 test: .venv/.dev-ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev-ready
 	$(BIN)/ruff check .

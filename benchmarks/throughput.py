@@ -60,7 +60,7 @@ def measure(command, seconds):
         open(Path(folder, "log"), "w") as log,
     ):
         process = subprocess.Popen(
-            command, cwd=folder, 
+            command, cwd=folder,
             env=environment | for_ray, stdout=subprocess.PIPE, stderr=log, text=True,
             start_new_session=True,
         )  # fmt: skip

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from types import ModuleType
 
-_CREDENTIALS = re.compile(r"(?<=redis://).*(?=@)|(?<=rediss://).*(?=@)|(?<=password=)[^\s&]+")
+_CREDENTIALS = re.compile(r"(?:(?<=redis://)|(?<=rediss://))(?:.*@)?\S*")
 
 
 class InputError(ValueError):

@@ -25,3 +25,17 @@ def test_an_exact_resume():
     impala.train(**settings, total_steps=1024)
     impala.train(**settings, total_steps=2048)
     assert_same_tensors(load()["network"], load("unbroken.pt")["network"])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("dqn", {"epsilon_steps": 2000, "total_steps": 200_000}),
+        ("ape_x", {"actors": 2, "total_steps": 200_000}),
+        ("r2d2", {"actors": 2, "total_steps": 200_000}),
+        ("es", {"actors": 2, "virtual_batch_norm": 16, "max_gradient_updates": 300}),
+    ],
+)
+def test_the_other_algorithms_learn_with_learner_and_actors_on_the_gpu(algorithm, settings):
+    task = {"env": "CartPole-v1", "gpu": True, "actor_device": "cuda", "target_score": 100}
+    assert impala.train(algorithm=algorithm, **task, **settings).reason == "target_score"

@@ -187,4 +187,5 @@ def test_an_actor_checks_what_the_server_says(settings, cause, server, cli):
     assert status == 2 and cause in message and not Path("imported").exists()
 
     server.client().set(Keys("bb").job, json.dumps(job))
+    server.client().set(Keys("cc").job, json.dumps(job), ex=9)  # what a killed learner leaves
     assert "aa, bb; pick one with --run" in cli("actor", "-r", server.address)[2]

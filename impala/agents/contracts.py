@@ -108,7 +108,7 @@ class LearnerContext:
     seed: int
     total_steps: int
     exact: bool  # `state_dict` must hold everything that affects a later update
-    make_envs: Callable[[int, int], EnvBatch] | None = None  # count, seed
+    make_envs: Callable[[int, int], EnvBatch] | None = None  # count, seed; only in a new run
 
 
 @dataclass(frozen=True)

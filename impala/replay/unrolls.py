@@ -2,10 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from impala.arrays import Arrays, Layout
+from impala.arrays import Arrays, Layout, numpy_dtype
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(shape, numpy_dtype(dtype)))  # takes memory only as it fills
 
 
 class UnrollRing:
@@ -17,7 +24,7 @@ class UnrollRing:
     def __init__(self, layout: Layout, capacity: int, device: torch.device) -> None:
         self._capacity, self._device = capacity, device
         self._arrays = {
-            name: torch.zeros((shape[0], capacity, *shape[2:]), dtype=dtype, device=device)
+            name: _zeros((shape[0], capacity, *shape[2:]), dtype, device)
             for name, (shape, dtype) in layout.items()
         }
         self._added = self._taken = 0

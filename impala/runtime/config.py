@@ -22,7 +22,9 @@ def _default_actors(run: dict[str, Any]) -> int:
 def _default_learner_threads(run: dict[str, Any]) -> int:
     if run["cuda"] or run["deterministic"] or not run["atari"]:
         return 1
-    return max(1, min(8, usable_cores() - int(run["actors"])))
+    # Over Redis, hosts that this process knows nothing of may share its machine.
+    others = max(int(run["actors"]), usable_cores() // 2 if run.get("redisserver") else 0)
+    return max(1, min(8, usable_cores() - others))
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,6 @@ class RunConfig:
     )
     target_score: float | None = setting(
         None, "Stop when the mean of the last 20 episodes reaches this.", inherited=False
-    )
-    num_episodes: int | None = setting(
-        None, "Stop after this many episodes, counted across resumes.", low=1
-    )
-    max_gradient_updates: int | None = setting(
-        None, "Stop after this many updates, counted across resumes.", low=1
     )
     deterministic: bool = setting(False, "The same seed and settings give the same weights.")
     device: str = setting("auto", "The learner's: auto, cpu, cuda or cuda:N.", inherited=False)
@@ -79,10 +75,16 @@ class RunConfig:
     checkpoint_seconds: float = setting(60.0, "Time between checkpoints.", above=0)
     log_seconds: float = setting(5.0, "Time between progress rows.", above=0, high=8)
     eval_every: int = setting(0, "Steps between evaluations in the background; 0 is off.", low=0)
+    eval_episodes: int = setting(3, "Episodes in each evaluation of either kind.", low=1)
     eval_freq: int = setting(
         0, "Episodes between greedy evaluations, for which training pauses; 0 is off.", low=0
     )
-    eval_episodes: int = setting(3, "Episodes in each evaluation of either kind.", low=1)
+    num_episodes: int | None = setting(
+        None, "Stop after this many episodes, counted across resumes.", low=1
+    )
+    max_gradient_updates: int | None = setting(
+        None, "Stop after this many updates, counted across resumes.", low=1
+    )
     silent: bool = setting(False, "Print nothing but errors.", inherited=False)
     redisserver: str | None = setting(
         None, "Take actors from other machines through this Redis: HOST[:PORT] or a URL.",

@@ -136,7 +136,7 @@ class RayActors(Actors):
             else:
                 before, seat.unplaced = seat.unplaced, seat.unplaced + tick
                 if before <= _PLACEMENT_SECONDS < seat.unplaced:
-                    say(f"Actor {index} is still waiting for Ray to find it a free CPU.")
+                    say(f"Actor {index} is still waiting for Ray to start it. It needs a free CPU.")
 
     def _feel_pulse(self, seat: _Seat) -> bool:
         """Whether the actor has answered since the last call."""

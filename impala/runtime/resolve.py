@@ -74,7 +74,7 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
     given.setdefault("env", None if "game_name" in given else known["env"].default)
 
     find_device(given.get("actor_device", "cpu"), "--actor_device")
-    facts: dict[str, Any] = {
+    facts: dict[str, Any] = given | {
         "atari": given.get("env") is None,
         "cuda": find_device(given.get("device", "auto"), "--device").type == "cuda",
     }

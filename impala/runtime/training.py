@@ -79,7 +79,12 @@ class _Training:
         check_memory(settings, network, self._layout)
         seed = derive_seed(run.seed, Stream.LEARNER)
         context = LearnerContext(
-            self._layout, self._device, seed, run.total_steps, run.deterministic, job.make_envs
+            self._layout,
+            self._device,
+            seed,
+            run.total_steps,
+            run.deterministic,
+            None if files.checkpoint else job.make_envs,
         )
         self._learner = settings.algorithm.learner(
             network.to(self._device), settings.agent, context

@@ -10,13 +10,13 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from impala.arrays import Arrays, Chunk, Layout, Order, layout_of
 from impala.console import say
-from impala.transport.redis_server import KEY_SECONDS, PROTOCOL, Keys, Server
+from impala.transport.redis_server import JOB_SECONDS, KEY_SECONDS, PROTOCOL, Keys, Server
 from impala.transport.wire import Codec, Malformed, read_fields
 
 HOST_SECONDS = 10.0  # of silence, after which a host counts as gone
@@ -66,21 +66,22 @@ class RedisHub:
         self._loans: dict[int, _Loan] = {}
         self._tickets = self._actors_seen = 0
         self._tended = self._retry_at = 0.0
-        self._started = self._down = False
+        self._started = False
         self.restarts = self.dropped = self.bytes_in = self.bytes_out = 0
         self.seconds_waited = 0.0
 
     def lend(self, actor: int, order: Order) -> None:
         self._loans[actor] = _Loan(self._next_ticket(), order)
-        if not self._down:
-            with self._riding_out_faults():
+        if not self._server.down:
+            with self._server.riding_out_faults():
                 self._send(actor)
 
     def get(self, timeout: float) -> Chunk | None:
-        if time.monotonic() < self._retry_at:
+        if self._server.down and time.monotonic() < self._retry_at:
             time.sleep(timeout)
             return None
-        with self._riding_out_faults():
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        with self._server.riding_out_faults():
             self._tend()
             # Redis takes a timeout of 0 for none.
             popped: Any = self._client.blpop([self._keys.chunks], max(timeout, 0.01))
@@ -93,18 +94,6 @@ class RedisHub:
     def _next_ticket(self) -> int:
         self._tickets += 1
         return self._tickets
-
-    @contextlib.contextmanager
-    def _riding_out_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except self._server.errors as error:
-            if not self._down:
-                say(
-                    f"Lost Redis at {self._server.name} ({self._server.describe(error)}); retrying."
-                )
-            self._down, self._tended = True, 0.0
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _send(self, actor: int) -> None:
         (host, seat), loan = self._seats[actor], self._loans[actor]
@@ -141,11 +130,11 @@ class RedisHub:
 
     def _tend(self) -> None:
         now, keys, client = time.monotonic(), self._keys, self._client
-        if now - self._tended < _TEND_SECONDS:
+        if now - self._tended < _TEND_SECONDS and not self._server.down:
             return
         if not self._started:
             self._delete_keys()  # those of a killed predecessor
-        pipeline = client.pipeline().set(keys.job, self._job, ex=KEY_SECONDS)
+        pipeline = client.pipeline().set(keys.job, self._job, ex=JOB_SECONDS)
         pipeline.expire(keys.weights, KEY_SECONDS).hgetall(keys.hosts).type(keys.chunks)
         _, has_weights, reports, kind = pipeline.execute(raise_on_error=False)
         for key, wrong in (
@@ -155,12 +144,11 @@ class RedisHub:
             if wrong:
                 client.delete(key)
                 self._drop(Malformed("its key has the wrong type"))
-        if self._down:
-            say(f"Redis at {self._server.name} is back.")
-        if self._down or has_weights is not True:
+        if self._server.down or has_weights is not True:
             self._uploaded = -1  # a restarted server may have none, or old ones
         elapsed = min(now - self._tended, _LONGEST_TICK)
-        self._started, self._down, self._tended = True, False, now
+        self._started, self._tended = True, now
+        self._server.note_answer()
 
         for host in self._hosts.values():
             host.silent += elapsed
@@ -229,7 +217,7 @@ class RedisHub:
 
     def close(self, finished: bool) -> None:
         """After a `finished` run the hosts end. After any other they wait for it to be resumed."""
-        if self._started and not self._down:
+        if self._started and not self._server.down:
             with contextlib.suppress(*self._server.errors):
                 self._client.delete(self._keys.job)
                 waiting = {

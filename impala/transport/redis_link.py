@@ -9,12 +9,10 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
 from multiprocessing import Pipe
 from typing import Any
 
 from impala.arrays import Arrays, Chunk, Layout, Order, copy_arrays, layout_of
-from impala.console import say
 from impala.transport.redis_server import KEY_SECONDS, Keys, Server
 from impala.transport.wire import Codec, Malformed, read_fields
 
@@ -40,7 +38,7 @@ class RedisLink:
         self.over = self.finished = False  # the session has ended; the whole run has
         self._got, self._answered = [0] * seats, [0] * seats
         self._next: dict[int, dict[str, Any]] = {}
-        self._beat, self._reported, self._down = 0, 0.0, False
+        self._beat, self._reported = 0, 0.0
         self._inbox: queue.Queue[bytes] = queue.Queue(2 * seats)
         self.alarm, self._bell = Pipe(duplex=False)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -57,17 +55,6 @@ class RedisLink:
                 except passing:
                     time.sleep(0.2)
 
-    @contextlib.contextmanager
-    def _riding_out_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except self._server.errors as error:
-            if not self._down:
-                say(
-                    f"Lost Redis at {self._server.name} ({self._server.describe(error)}); retrying."
-                )
-            self._down = True
-
     def tend(self, restarts: int, waited: float) -> None:
         """Take in the learner's messages, and report to it."""
         while self.alarm.poll():
@@ -77,11 +64,11 @@ class RedisLink:
                 self._read(self._inbox.get())
         if self.over:
             return
-        with self._riding_out_faults():
+        with self._server.riding_out_faults():
             if time.monotonic() - self._reported > _REPORT_SECONDS:
                 self._reported = time.monotonic()
                 self._report(restarts, waited)
-            if not self._down:
+            if not self._server.down:
                 self._start_orders()
 
     def _read(self, text: bytes) -> None:
@@ -112,9 +99,7 @@ class RedisLink:
 
     def _report(self, restarts: int, waited: float, left: str = "") -> None:
         job: Any = self._client.get(self._keys.job)
-        if self._down:
-            say(f"Redis at {self._server.name} is back.")
-        self._down = False
+        self._server.note_answer()
         if job is None:  # the learner is away, or has yet to find a restarted server
             return
         if self._session.encode() not in job:
@@ -139,7 +124,7 @@ class RedisLink:
         del self.orders[seat]
         header = {"host": self.name, "seat": seat, "ticket": self._got[seat]}
         message = self._chunks.encode(header | {"version": chunk.version}, chunk.arrays)
-        with self._riding_out_faults():
+        with self._server.riding_out_faults():
             self._client.pipeline().rpush(key, message).expire(key, KEY_SECONDS).execute()
         self._answered[seat] = self._got[seat]
 
@@ -148,7 +133,7 @@ class RedisLink:
         with contextlib.suppress(*self._server.errors):
             if self.over:
                 self._client.hdel(self._keys.hosts, self.name)
-            elif not self._down:
+            elif not self._server.down:
                 self._report(0, 0.0, left=reason)
         self.over = True
         self.alarm.close()

@@ -1,14 +1,18 @@
 """Reaching a Redis server, and the keys of one run on it. docs/cluster.md has the protocol."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from impala.console import say
 from impala.errors import InputError, import_extra
 
 PROTOCOL = 1
 KEY_SECONDS = 60  # what a killed run leaves behind expires after this
+JOB_SECONDS = 20  # and after this its hosts give it up
 _SOCKET_SECONDS = 10
 
 
@@ -40,6 +44,22 @@ class Server:
                 "the password's special characters are percent-encoded"
             ) from None
         self.errors: tuple[type[Exception], ...] = (module.RedisError, OSError)
+        self.down = False
+
+    @contextlib.contextmanager
+    def riding_out_faults(self) -> Iterator[None]:
+        """An error inside only marks the server as `down`, until `note_answer`."""
+        try:
+            yield
+        except self.errors as error:
+            if not self.down:
+                say(f"Lost Redis at {self.name} ({self.describe(error)}); retrying.")
+            self.down = True
+
+    def note_answer(self) -> None:
+        if self.down:
+            say(f"Redis at {self.name} is back.")
+        self.down = False
 
     def describe(self, error: Exception) -> str:
         text = " ".join(str(error).split())[:200]
@@ -56,7 +76,14 @@ class Server:
         """Those whose learner is there."""
         keys = self.client.scan_iter(Keys("*").job, count=1000)
         found = (re.fullmatch(rb"impala:\{([0-9a-f]+)\}:job", key) for key in keys)
-        return sorted({match[1].decode() for match in found if match})
+        # A live learner renews its key several times a second.
+        return sorted(
+            {
+                match[1].decode()
+                for match in found
+                if match and not 0 <= self.client.ttl(match[0]) < JOB_SECONDS - 5
+            }
+        )
 
 
 class Keys:

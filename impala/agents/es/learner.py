@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from impala.agents.es import population
 from impala.agents.es.actor import noise_index
 from impala.agents.es.config import EsConfig
 from impala.arrays import Chunk, Layout, Order, copy_arrays, layout_bytes
+from impala.envs.batch import EnvBatch
 from impala.errors import NonFiniteError, RunError, one_line
 from impala.maths.ranks import centred_ranks, log_utilities, mirrored_gradient
 from impala.networks.evolved import EvolvedNetwork
@@ -35,7 +37,8 @@ class EsLearner(Learner):
         self.updates = 0
         self._issued: dict[int, int] = {}  # actor: task
         self._start_generation()
-        self._observe_random_play()
+        if context.make_envs is not None:
+            self._observe_random_play(context.make_envs)
 
     def _start_generation(self) -> None:
         self._seed = derive_seed(self._context.seed, self.updates)
@@ -43,10 +46,9 @@ class EsLearner(Learner):
         self._lengths = np.zeros(self._config.n + 1, np.int64)  # 0 until the member has played
         self._waiting = list(range(self._config.tasks))  # taken from the end: the longest is there
 
-    def _observe_random_play(self) -> None:
+    def _observe_random_play(self, make_envs: Callable[[int, int], EnvBatch]) -> None:
         """Gives the reference batch and the inputs' statistics, both of which then stay fixed."""
         network, seed = self._network, derive_seed(self._context.seed, Stream.ENVIRONMENT, 0)
-        assert self._context.make_envs is not None
         generator, steps = (
             torch.Generator().manual_seed(seed),
             max(_RANDOM_STEPS, network.references),
@@ -55,7 +57,7 @@ class EsLearner(Learner):
         actions = network.distribution.sample(torch.zeros(steps, width), generator).numpy()
         seen = []
         try:
-            envs = self._context.make_envs(1, seed)
+            envs = make_envs(1, seed)
             for action in actions:
                 seen.append({name: torch.tensor(x) for name, x in envs.observations.items()})
                 envs.step(action[None])

@@ -13,6 +13,13 @@ def _half_of_the_environments(run: dict[str, Any]) -> int:
     return max(8, int(run["actors"] * run["envs_per_actor"]) // 2)
 
 
+def _replay_batches(run: dict[str, Any]) -> int:
+    """Recent Atari frames are too alike. But a deterministic run's checkpoints hold them all."""
+    if run["atari"] and not run["deterministic"]:
+        return max(16, 1024 // int(run["batch_size"]))
+    return 16
+
+
 @dataclass(frozen=True)
 class ImpalaConfig:
     """IMPALA"""
@@ -36,7 +43,11 @@ class ImpalaConfig:
     )
     normalize_advantages: bool = setting(False, "Standardise the advantages of each batch.")
     replay_ratio: float = setting(1.0, "Updates on recent unrolls for each fresh one.", low=0)
-    replay_batches: int = setting(16, "How many batches back a replayed unroll may be.", low=1)
+    replay_batches: int = setting(
+        16, "How many batches back a replayed unroll may be. On Atari, unless deterministic, "
+        "the default is enough for 1,024 unrolls.",
+        low=1, derive=_replay_batches,
+    )  # fmt: skip
     ratio_clip: float = setting(
         0.3, "No policy gradient once π/μ has moved this far from 1 in its direction; 0 is off.",
         low=0,
