@@ -2,7 +2,7 @@
 algorithm: dqn
 env: MountainCar-v0
 envs_per_actor: 1
-mlp_units: [128, 128, 256]
+mlp_units: 128,128,256
 normalize_observations: false
 rescale_values: false
 replaysize: 1_000_000

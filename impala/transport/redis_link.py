@@ -44,16 +44,15 @@ class RedisLink:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        passing = (*self._server.errors, queue.Full)
         with self._bell:
             while not self.over:
-                try:
+                with contextlib.suppress(*self._server.errors, queue.Full):
                     popped: Any = self._client.blpop([self._keys.orders(self.name)], 1)
                     if popped is not None:
                         self._inbox.put(popped[1], timeout=5)
                         self._bell.send_bytes(b"!")
-                except passing:
-                    time.sleep(0.2)
+                    continue
+                time.sleep(0.2)  # after an error
 
     def tend(self, restarts: int, waited: float) -> None:
         """Take in the learner's messages, and report to it."""

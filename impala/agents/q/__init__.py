@@ -59,9 +59,10 @@ DQN = dataclasses.replace(
         "eval_episodes": 10,
         "mlp_activation": "relu",
         "dueling": False,
-        "batch_size": ByEnvironment(256, atari=64),
-        "replaysize": ByEnvironment(1_000_000, atari=100_000),
-        "lr_decay_steps": ByEnvironment(30_000, atari=100_000),
+        "batch_size": ByEnvironment(128, atari=64),
+        "samples_per_insert": ByEnvironment(8.0, atari=2.0),
+        "replaysize": ByEnvironment(200_000, atari=100_000),
+        "lr_decay_steps": ByEnvironment(50_000, atari=100_000),
         "max_repeat": ByEnvironment(100, atari=1),  # single random steps rarely climb the hill
     },
     fixed={"actors": 0, "lstm": False, "redisserver": None, "ray_address": None},

@@ -91,8 +91,8 @@ class DqnConfig(QConfig):
 
     sync_period: int = setting(5, "Episodes between copies to the target network.", low=1)
     epsilon_start: float = setting(0.6, "Chance of a random action at the start.", low=0, high=1)
-    epsilon_end: float = setting(0.02, "That chance after epsilon_steps.", low=0, high=1)
-    epsilon_steps: int = setting(200_000, "Steps over which ε falls.", atari=100_000, low=1)
+    epsilon_end: float = setting(0.03, "That chance after epsilon_steps.", low=0, high=1)
+    epsilon_steps: int = setting(100_000, "Steps over which ε falls.", low=1)
 
     def order(self, seat: Seat, step: int) -> Order:
         return {"step": step}
