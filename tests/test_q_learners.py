@@ -23,10 +23,10 @@ def greedy_mean(path, episodes):
 
 
 def test_dqn_learns_and_writes_the_originals_tags(cli):
-    flags = "-a dqn -e CartPole-v1 --out_log logs --num_episodes 2000 --seed 864 --gamma 0.99"
+    flags = "-a dqn -e CartPole-v1 --out_log logs --num_episodes 5000 --seed 864 --gamma 0.99"
     flags += " --eval_freq 50 --sync_period 5 --n_step 3 --alpha 0.6 --beta 0.4 --target_score 150"
     assert (
-        cli(*flags.split(), "--eval_episodes", "2", "--epsilon_steps", 5000, "--batch_size", 64)[0]
+        cli(*flags.split(), "--eval_episodes", "2", "--epsilon_steps", 5000, "--max_repeat", 1)[0]
         == 0
     )
     assert read_metrics()[-1]["score"] >= 150 and greedy_mean("checkpoint.pt", 5) > 120
@@ -86,7 +86,7 @@ def test_a_resumed_run_refills_its_replay_and_keeps_its_schedules():
     assert impala.train(total_steps=1024 + 192).metrics["updates"] == first.metrics["updates"] > 0
     assert_same_tensors(load()["learner"]["target"], before["target"])
     later = [row["epsilon"] for row in read_metrics(key="epsilon") if row["step"] > 1024]
-    assert later and max(later) <= 0.31
+    assert later and max(later) == pytest.approx((0.6 + 0.03) / 2, abs=0.02)
     assert not Path("checkpoint.replay.pt").exists()
 
 

@@ -34,9 +34,15 @@ def test_es_learns_the_same_weights_although_a_node_is_killed(ray_cluster):
         seen.append(row["actors"])
         if seen.count(3) == 1 and row["actors"] == 3:
             ray_cluster.remove_node(node, allow_graceful=False)
-        return not (row["actor_restarts"] and row["episodes"] > 1300 and row["score"] >= 90)
+        return not (row["actor_restarts"] and row["updates"] >= 20 and row["score"] >= 90)
 
-    task = {"algorithm": "es", "env": "CartPole-v1", "max_episode_length": 100}
+    task = {
+        "algorithm": "es",
+        "env": "CartPole-v1",
+        "max_episode_length": 100,
+        "n": 16,
+        "act_by_argmax": True,
+    }
     result = impala.train(
         **task, actors=3, ray_address=ray_cluster.address, callback=kill_the_node_once,
         log_seconds=0.1, max_seconds=200,

@@ -63,7 +63,11 @@ def test_a_bomb_a_pickle_and_a_nan_are_refused():
         ("impala", {"env": "CartPole-v1"}, 150),
         ("ape_x", {"env": "CartPole-v1"}, 100),
         ("r2d2", {"env": "toy_envs:Recall-v0", "lstm_units": 64}, 1),
-        ("es", {"env": "CartPole-v1", "max_episode_length": 100}, 90),
+        (
+            "es",
+            {"env": "CartPole-v1", "max_episode_length": 100, "n": 16, "act_by_argmax": True},
+            90,
+        ),
     ],
 )
 def test_each_algorithm_learns_and_leaves_no_key(algorithm, settings, score, server):
