@@ -9,6 +9,9 @@ from impala.networks.config import NetworkConfig
 from impala.networks.policy_network import PolicyNetwork
 from impala.networks.torsos import initialise
 
+# Sampling a choice would drown out the noise on the weights that suits continuous actions.
+_SHARPNESS = 4.0
+
 
 def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and 1 / std over `dims`, which are kept."""
@@ -63,7 +66,12 @@ class EvolvedNetwork(PolicyNetwork):
         self.requires_grad_(False)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.distribution.logits(self.policy(features))
+        return self.logits_from_head(self.policy(features))
+
+    def logits_from_head(self, output: Tensor) -> Tensor:
+        return self.distribution.logits(
+            output if self.spec.actions.continuous else output * _SHARPNESS
+        )
 
     def sample(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         return self.distribution.mode(logits) if self.greedy else super().sample(logits, generator)

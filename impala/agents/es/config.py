@@ -19,8 +19,8 @@ class EsConfig:
     n: int = setting(
         64, "Perturbed episodes in a generation; even.", atari=32, low=2, high=1_000_000
     )
-    sigma: float = setting(0.1, "The noise's standard deviation.", atari=0.01, above=0)
-    lr: float = setting(0.1, "Learning rate.", atari=0.005, low=0)
+    sigma: float = setting(0.04, "The noise's standard deviation.", atari=0.01, above=0)
+    lr: float = setting(0.04, "Learning rate.", atari=0.005, low=0)
     lr_decay: float = setting(1.0, "Multiplies lr at each update.", above=0, high=1)
     momentum: float = setting(0.9, "Of the gradient's moving average.", low=0, high=1)
     weight_decay: float = setting(

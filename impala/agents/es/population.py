@@ -67,6 +67,6 @@ def many_members(network: EvolvedNetwork, flat: Tensor) -> Forward:
         x = network.encoder.vector(observations).unsqueeze(1)
         for layer in layers:
             x = layer(x)
-        return network.distribution.logits(x.squeeze(1))
+        return network.logits_from_head(x.squeeze(1))
 
     return forward
