@@ -166,6 +166,12 @@ def test_tls_and_a_password_that_reaches_no_file(cli):
     assert not [p for p in Path().rglob("*") if p.is_file() and b"sesame" in p.read_bytes()]
 
 
+def test_a_server_that_refuses_to_store_is_named(server, cli):
+    server.client().config_set("maxmemory", 1)
+    said = cli("-e", "CartPole-v1", "--actors", 0, "--max_seconds", 1, "-r", server.address)[2]
+    assert said.count("retrying") == 1 and "is back" not in said
+
+
 @pytest.mark.parametrize("command", ["train", "actor"])
 def test_an_unreachable_server_is_named_at_the_start(command, cli):
     address = f"127.0.0.1:{free_port()}"

@@ -106,9 +106,9 @@ class RedisHub:
         self._tell(host, order | {"order": dict(loan.order)})
         loan.sent = time.monotonic()
 
-    def _tell(self, host: str, message: dict[str, Any], seconds: int = KEY_SECONDS) -> None:
+    def _tell(self, host: str, message: dict[str, Any]) -> None:
         key = self._keys.orders(host)
-        self._client.pipeline().rpush(key, json.dumps(message)).expire(key, seconds).execute()
+        self._client.pipeline().rpush(key, json.dumps(message)).expire(key, KEY_SECONDS).execute()
 
     def _accept(self, message: bytes) -> Chunk | None:
         self.bytes_in += len(message)
@@ -136,7 +136,9 @@ class RedisHub:
             self._delete_keys()  # those of a killed predecessor
         pipeline = client.pipeline().set(keys.job, self._job, ex=JOB_SECONDS)
         pipeline.expire(keys.weights, KEY_SECONDS).hgetall(keys.hosts).type(keys.chunks)
-        _, has_weights, reports, kind = pipeline.execute(raise_on_error=False)
+        announced, has_weights, reports, kind = pipeline.execute(raise_on_error=False)
+        if isinstance(announced, Exception):  # a server that is full or read-only
+            raise announced
         for key, wrong in (
             (keys.hosts, not isinstance(reports, dict)),
             (keys.chunks, kind not in (b"list", b"none")),
