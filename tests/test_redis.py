@@ -119,9 +119,14 @@ def test_a_run_survives_its_server_its_hosts_garbage_and_a_resume(program, serve
     run.process.send_signal(signal.SIGSTOP)
     time.sleep(1)
     assert client.llen(keys.chunks) <= 2
+    client.lpop(keys.chunks)  # one host's chunk is lost, while the other keeps the learner busy
+    run.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: len(epsilons_from_now()) == 4)
+
+    run.process.send_signal(signal.SIGSTOP)
     client.flushall()
     run.process.send_signal(signal.SIGCONT)
-    assert len(epsilons_from_now()) > 0
+    wait_for(lambda: len(epsilons_from_now()) == 4)
 
     server.kill()
     wait_for(lambda: "retrying" in run.stderr)

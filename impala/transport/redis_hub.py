@@ -7,6 +7,7 @@ what the server remembers.
 
 import contextlib
 import json
+import math
 import re
 import secrets
 import time
@@ -39,7 +40,7 @@ class _Loan:
     ticket: int
     order: Order
     sent: float = 0.0  # when; 0 if it has yet to be
-    answered: bool = False  # its host says so
+    due: float = math.inf  # once its host has answered: the messages taken by when it must be in
 
 
 class RedisHub:
@@ -64,7 +65,7 @@ class RedisHub:
         self._hosts: dict[str, _Host] = {}
         self._seats: dict[int, tuple[str, int]] = {}  # actor: its host, and its place there
         self._loans: dict[int, _Loan] = {}
-        self._tickets = self._actors_seen = 0
+        self._tickets = self._actors_seen = self._taken = 0
         self._tended = self._retry_at = 0.0
         self._started = False
         self.restarts = self.dropped = self.bytes_in = self.bytes_out = 0
@@ -86,9 +87,8 @@ class RedisHub:
             # Redis takes a timeout of 0 for none.
             popped: Any = self._client.blpop([self._keys.chunks], max(timeout, 0.01))
             if popped is not None:
+                self._taken += 1
                 return self._accept(popped[1])
-            for actor in [actor for actor, loan in self._loans.items() if loan.answered]:
-                self._loans[actor] = _Loan(self._next_ticket(), self._loans[actor].order)
         return None
 
     def _next_ticket(self) -> int:
@@ -135,13 +135,13 @@ class RedisHub:
         if not self._started:
             self._delete_keys()  # those of a killed predecessor
         pipeline = client.pipeline().set(keys.job, self._job, ex=JOB_SECONDS)
-        pipeline.expire(keys.weights, KEY_SECONDS).hgetall(keys.hosts).type(keys.chunks)
-        announced, has_weights, reports, kind = pipeline.execute(raise_on_error=False)
+        pipeline.expire(keys.weights, KEY_SECONDS).hgetall(keys.hosts).llen(keys.chunks)
+        announced, has_weights, reports, queued = pipeline.execute(raise_on_error=False)
         if isinstance(announced, Exception):  # a server that is full or read-only
             raise announced
         for key, wrong in (
             (keys.hosts, not isinstance(reports, dict)),
-            (keys.chunks, kind not in (b"list", b"none")),
+            (keys.chunks, not isinstance(queued, int)),
         ):
             if wrong:
                 client.delete(key)
@@ -162,10 +162,18 @@ class RedisHub:
                 self._drop(error)
         for name in [name for name, host in self._hosts.items() if host.silent > HOST_SECONDS]:
             self._remove(name, "has gone silent")
+        self._replace_lost_messages(queued if isinstance(queued, int) else 0)
+
+    def _replace_lost_messages(self, queued: int) -> None:
+        """`queued` chunks were in the list at the moment when the reports were read."""
+        now = time.monotonic()
         for actor, loan in self._loans.items():
             name, seat = self._seats[actor]
             host = self._hosts[name]
-            loan.answered = host.report["answered"][seat] == loan.ticket
+            if host.report["answered"][seat] == loan.ticket:
+                loan.due = min(loan.due, self._taken + queued)
+            if loan.due <= self._taken:
+                loan.ticket, loan.sent, loan.due = self._next_ticket(), 0.0, math.inf
             unheard = host.report["got"][seat] != loan.ticket and host.silent < _LONGEST_TICK
             if not loan.sent or (unheard and now - loan.sent > _RESEND_SECONDS):
                 self._send(actor)
