@@ -9,7 +9,7 @@ from torch import Tensor
 
 from impala.arrays import Arrays, copy_arrays
 from impala.envs.batch import EnvBatch, Outcome
-from impala.networks.policy_network import PolicyNetwork
+from impala.networks.policy_network import Encode, PolicyNetwork
 
 
 class Rollout:
@@ -30,8 +30,8 @@ class Rollout:
         self.now = {name: array.numpy() for name, array in self._inputs.items()}
         self.state = network.initial_state(count)
 
-    def features(self) -> Tensor:
-        features, self.state = self._network.step(self._on_device(self._inputs), self.state)
+    def features(self, encode: Encode | None = None) -> Tensor:
+        features, self.state = self._network.step(self._on_device(self._inputs), self.state, encode)
         return features
 
     def step(self, action: np.ndarray) -> tuple[Outcome, np.ndarray | float]:

@@ -123,10 +123,10 @@ class Atari(gym.Env[np.ndarray, int]):
         differs = screen.view(np.uint64) != self._shrunk_screen.view(np.uint64)
         (changed,) = differs.reshape(bands, -1).any(1).nonzero()
         if len(changed):
-            span = slice(changed[0], changed[-1] + 1)
-            source = screen.reshape(bands, -1)[span].reshape(-1, screen.shape[1])
-            target = self._frame.reshape(bands, -1)[span].reshape(-1, side)
-            cv2.resize(source, target.shape[::-1], target, interpolation=cv2.INTER_AREA)
+            source = screen.reshape(bands, -1).take(changed, 0).reshape(-1, screen.shape[1])
+            size = (side, len(changed) * side // bands)
+            shrunk = cv2.resize(source, size, interpolation=cv2.INTER_AREA)
+            self._frame.reshape(bands, -1)[changed] = shrunk.reshape(len(changed), -1)
             self._shrunk_screen[:] = screen
         return self._frame
 

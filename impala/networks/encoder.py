@@ -65,20 +65,21 @@ class Encoder(nn.Module):
         super().__init__()
         inputs = [_Input(part, config.normalize_observations) for part in parts]
         self._inputs, self.inputs = inputs, nn.ModuleList(inputs)
+        self.parts, self.normalizers = parts, [item.normalizer for item in inputs]
         shapes = {item.part.name: item.shape for item in inputs if item.is_image}
         if config.network not in (None, "mlp") and not shapes:
             raise InputError(f"--network {config.network} needs an image observation; use mlp")
         if size := sum(item.shape[0] for item in inputs if not item.is_image):
             shapes["vector"] = (size,)
 
-        self._own_torso = config.torso is not None
-        self.is_mlp = list(shapes) == ["vector"] and not self._own_torso
+        self.own_torso = config.torso is not None
+        self.is_mlp = list(shapes) == ["vector"] and not self.own_torso
         try:
             self.torsos = nn.ModuleList(_build_torsos(shapes, config)).eval()
             with torch.no_grad():
                 features = self._apply_torsos({k: torch.zeros(2, *s) for k, s in shapes.items()})
         except Exception as error:
-            if isinstance(error, InputError) or not self._own_torso:
+            if isinstance(error, InputError) or not self.own_torso:
                 raise
             raise InputError(
                 f"torso {config.torso} fails on {shapes} ({one_line(error)})"
@@ -106,7 +107,7 @@ class Encoder(nn.Module):
         return _join([item.forward(observations[item.part.name]) for item in self._inputs])
 
     def _apply_torsos(self, inputs: dict[str, Tensor]) -> Tensor:
-        if self._own_torso and len(inputs) > 1:
+        if self.own_torso and len(inputs) > 1:
             return _join([self.torsos[0](inputs)])
         return _join([torso(x) for torso, x in zip(self.torsos, inputs.values(), strict=True)])
 

@@ -10,6 +10,11 @@ _CLIP = 15.0
 _SLOWEST_RATE = 1e-3  # statistics keep following a game into its later screens
 
 
+def standardise(x: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
+    """In place."""
+    return x.sub_(mean).mul_(gain).clamp_(-_CLIP, _CLIP)
+
+
 class Normalizer(nn.Module):
     """(x - mean) / std, clipped. `update` takes observations [T, B, ...]."""
 
@@ -26,8 +31,7 @@ class Normalizer(nn.Module):
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(torch.float32, copy=True)
-        return x.sub_(self.mean).mul_(self.gain).clamp_(-_CLIP, _CLIP)
+        return standardise(x.to(torch.float32, copy=True), self.mean, self.gain)
 
     def update(self, x: Tensor) -> None:
         self._update_moments(x.flatten(0, 1).float())

@@ -9,6 +9,7 @@ from impala.agents.rollout import Rollout
 from impala.arrays import NO_ORDER, Arrays, ArraySpec, Layout, Order, episode_layout
 from impala.envs.batch import EnvBatch
 from impala.networks.actor_critic import ActorCritic
+from impala.networks.changed_pixels import StepEncoder, suits
 
 
 def unroll_layout(network: ActorCritic, config: ImpalaConfig, envs: int) -> Layout:
@@ -34,17 +35,21 @@ class ImpalaActor:
     ) -> None:
         self._network, self._length = network, config.length
         self._rollout = Rollout(network, envs, network.value, seed)
+        skips = config.skip_unchanged and suits(network.encoder)
+        self._encode = StepEncoder(network.encoder) if skips else None
 
     @torch.inference_mode()
     def fill(self, arrays: Arrays, order: Order = NO_ORDER) -> None:
         network, rollout = self._network, self._rollout
         rows = {name: array.numpy() for name, array in arrays.items()}
         arrays["state"][0] = rollout.state
+        if self._encode:
+            self._encode.forget()
         all_logits = []
         for t in range(self._length):
             for name, array in rollout.now.items():
                 rows[name][t] = array
-            all_logits.append(network.logits(rollout.features()))
+            all_logits.append(network.logits(rollout.features(self._encode)))
             action = network.sample(all_logits[-1], rollout.generator).cpu().numpy()
             outcome, rows["final_value"][t] = rollout.step(action)
 

@@ -78,3 +78,8 @@ class ImpalaConfig:
         False, "Compile the learner's encoder with torch.compile.",
         inherited=False, needs=("cuda", True),
     )  # fmt: skip
+    skip_unchanged: bool = setting(
+        True, "On a CPU, run the convolutions of shallow and nature only where the image has "
+        "changed. The results are the same up to rounding.",
+        inherited=False,
+    )  # fmt: skip

@@ -11,6 +11,7 @@ from impala.agents.impala.loss import Loss, impala_loss
 from impala.arrays import Arrays, ArraySpec, Chunk, Layout, layout_bytes
 from impala.maths.optimizers import Adam, lr_factor
 from impala.networks.actor_critic import ActorCritic
+from impala.networks.changed_pixels import UnrollEncoder, suits
 from impala.replay.unrolls import UnrollRing
 
 
@@ -29,6 +30,8 @@ class ImpalaLearner(Learner):
         self._bf16 = config.bf16 and on_gpu and torch.cuda.is_bf16_supported(False)
         if config.compile:
             network.encoder.compile()
+        skips = config.skip_unchanged and suits(network.encoder)
+        self._encode = UnrollEncoder(network.encoder, config.batch_size) if skips else None
 
     def add(self, chunk: Chunk) -> Played:
         versions = torch.full_like(chunk.arrays["episode_length"][:1], chunk.version)
@@ -51,7 +54,7 @@ class ImpalaLearner(Learner):
             config.lr_schedule, step, self._context.total_steps, config.lr_decay_steps
         )
 
-        loss = impala_loss(self._network, batch, config, self._bf16)
+        loss = impala_loss(self._network, batch, config, self._bf16, self._encode)
         figures = dict(loss.figures)
         if fresh:
             figures["policy_lag"] = (self.updates - batch["version"]).float().mean()

@@ -9,6 +9,7 @@ from impala.agents.impala.config import ImpalaConfig
 from impala.arrays import Arrays
 from impala.maths.vtrace import targets_and_advantages
 from impala.networks.actor_critic import ActorCritic
+from impala.networks.policy_network import Encode
 
 
 class Loss(NamedTuple):
@@ -20,9 +21,13 @@ class Loss(NamedTuple):
 
 
 def impala_loss(
-    network: ActorCritic, batch: Arrays, config: ImpalaConfig, bf16: bool = False
+    network: ActorCritic,
+    batch: Arrays,
+    config: ImpalaConfig,
+    bf16: bool = False,
+    encode: Encode | None = None,
 ) -> Loss:
-    logits, values, bootstrap_value = _forward(network, batch, bf16)
+    logits, values, bootstrap_value = _forward(network, batch, bf16, encode)
     log_probs = network.distribution.log_prob(logits, batch["action"])
     log_rhos = log_probs.detach() - batch["log_prob"]
 
@@ -51,19 +56,17 @@ def impala_loss(
     return Loss(mean * values.numel(), figures, log_rhos, targets, advantages)
 
 
-def _forward(network: ActorCritic, batch: Arrays, bf16: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits and values of the T steps. The last row only bootstraps, and needs no gradient."""
+def _forward(
+    network: ActorCritic, batch: Arrays, bf16: bool, encode: Encode | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits and values of the T steps, and the value of the last row, which only bootstraps."""
     inputs, first = {name: batch[name] for name in network.input_layout()}, batch["first"]
     with torch.autocast(first.device.type, torch.bfloat16, enabled=bf16):
-        steps = {name: array[:-1] for name, array in inputs.items()}
-        features, state = network.unroll(steps, first[:-1], batch["state"][0])
-        with torch.no_grad():
-            last, _ = network.unroll(
-                {name: x[-1:] for name, x in inputs.items()}, first[-1:], state
-            )
+        features, _ = network.unroll(inputs, first, batch["state"][0], encode)
     # The heads stay in float32: bfloat16 would round away small differences in value.
     features = features.float()
-    return network.logits(features), network.value(features), network.value(last[0].float())
+    values = network.value(features)
+    return network.logits(features[:-1]), values[:-1], values[-1].detach()
 
 
 def _policy_weights(advantages: Tensor, rhos: Tensor, config: ImpalaConfig) -> Tensor:
