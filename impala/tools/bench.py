@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from impala.agents.contracts import LearnerContext
-from impala.arrays import Chunk, allocate
+from impala.arrays import Arrays, Chunk, allocate
 from impala.envs.atari import FRAME_SKIP, load_emulator
 from impala.envs.config import inspect_env
 from impala.machine import compute_settings, find_device, usable_cores
+from impala.networks.changed_pixels import StepEncoder, suits
+from impala.networks.policy_network import PolicyNetwork
 from impala.runtime.actor_loop import Player
 from impala.runtime.job import Job
 from impala.runtime.resolve import read_layers, resolve
@@ -59,6 +62,22 @@ def bare_emulator_fps(game: str, seconds: float) -> float:
     return _rate(play, seconds) * 25 * FRAME_SKIP
 
 
+def _inference(network: PolicyNetwork, arrays: Arrays) -> Callable[[], None]:
+    """An actor's forward passes for one chunk. Their cost depends on what moves on the screen."""
+    encode = StepEncoder(network.encoder) if suits(network.encoder) else None
+    names = list(network.input_layout())
+    steps = [{name: arrays[name][t] for name in names} for t in range(len(arrays["reward"]))]
+
+    @torch.inference_mode()
+    def infer() -> None:
+        if encode:
+            encode.forget()
+        for inputs in steps:
+            network.step(inputs, arrays["state"][0], encode)
+
+    return infer
+
+
 def measure(options: Options) -> dict[str, Any]:
     """Every `_fps` is the frames a second that one process could keep up with."""
     chosen = {name: getattr(options, name) for name in ("game_name", "network", "lstm", "device")}
@@ -74,9 +93,7 @@ def measure(options: Options) -> dict[str, Any]:
         emulator = bare_emulator_fps(settings.env.game_name, seconds)
         player = Player(job, 0, b"", heartbeat=lambda: None)
         actor = _rate(lambda: player.actor.fill(chunk.arrays), seconds) * frames
-        inputs = {name: chunk.arrays[name][0] for name in network.input_layout()}
-        state = network.requires_grad_(False).initial_state(envs)
-        inference = _rate(lambda: network.step(inputs, state), seconds) * envs * FRAME_SKIP
+        inference = _rate(_inference(network, chunk.arrays), seconds) * frames
 
     context = LearnerContext(layout, device, 0, settings.run.total_steps, exact=False)
     learner = settings.algorithm.learner(job.build_network().to(device), settings.agent, context)
