@@ -56,8 +56,8 @@ def test_shrinking_only_changed_rows_gives_the_same_pixels_at_any_screen_height(
     env = Atari(game)
     random, screen = np.random.default_rng(0), np.zeros(env.ale.getScreenDims(), np.uint8)
     for _ in range(100):
-        top = random.integers(len(screen))
-        screen[top : top + random.integers(30)] = random.integers(256, size=160)
+        for top in random.integers(len(screen), size=3):
+            screen[top : top + random.integers(30)] = random.integers(256, size=160)
         expected = cv2.resize(screen, (84, 84), interpolation=cv2.INTER_AREA)
         assert np.abs(env._shrink(screen).astype(int) - expected).max() <= (len(screen) != 210)
 

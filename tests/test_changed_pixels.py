@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Parts
 
+from helpers import Parts
 from impala.agents.impala.loss import impala_loss
 from impala.envs.spaces import Part
 from impala.networks import changed_pixels

@@ -14,7 +14,7 @@ from impala.settings.fields import Setting, setting, settings_of
 
 
 def _default_actors(run: dict[str, Any]) -> int:
-    """A learner on the CPU has about as much to do as all its actors."""
+    """A learner on the CPU can have as much to do as all its actors."""
     cores = usable_cores()
     return min(cores, max(2, min(32, cores - 1) if run["cuda"] else min(8, cores // 2)))
 
