@@ -53,7 +53,7 @@ def test_every_transition_reaches_the_loss_once_and_none_is_false(batches, actor
 @pytest.mark.parametrize(("end", "advantage"), [("truncated", 0), ("terminated", -1), ("both", -1)])
 def test_a_time_limit_bootstraps_from_the_final_observation(monkeypatch, end, advantage):
     # V is 1 up to and at the cut, and 100 in the next episode.
-    def encode(self, inputs):
+    def encode(self, inputs, _):
         in_episode, ever, _ = inputs["observation"].unbind(-1)
         return torch.where(in_episode == ever, 1.0, 100.0)[:, None].expand(-1, 128)
 
