@@ -15,6 +15,7 @@ _CONVOLUTIONS = {
 }
 _SMALLEST_SIDE = 36  # for those kernels
 _LARGEST_SIDE = 128
+_FEW_INPUTS = 64
 
 
 class _Residual(nn.Module):
@@ -56,12 +57,10 @@ def mlp(
     for sizes in itertools.pairwise((inputs, *units)):
         layers += [nn.Linear(*sizes), nn.Tanh() if activation == "tanh" else nn.ReLU()]
     torso = _initialised(layers)
-    if activation == "tanh":
-        # Without biases the torso is an odd function of its centred inputs, and is slow to learn
-        # any other kind, such as "buy when the price is in the middle".
-        for layer in torso:
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.bias, std=0.5)
+    if activation == "tanh" and inputs > _FEW_INPUTS and units:
+        # Many inputs that move together saturate tanh before its biases have left 0, and then only
+        # their sign gets through. With few inputs, biases harm exploration (docs/impala.md).
+        nn.init.normal_(torso.get_parameter("1.bias"), std=0.5)
     return torso
 
 

@@ -63,3 +63,11 @@ def test_other_action_spaces_find_the_best_action(space, best):
     impala.train(env=lambda: Target(space, best), actors=0, total_steps=25_000)
     action = impala.load_policy("checkpoint.pt", greedy=True).act(0)
     np.testing.assert_allclose(action, best, atol=0.6)
+
+
+@pytest.mark.slow
+def test_acrobot_whose_goal_random_play_seldom_finds():
+    result = impala.train(
+        env="Acrobot-v1", actors=0, envs_per_actor=16, total_steps=60_000, target_score=-200
+    )
+    assert result.score >= -200
