@@ -18,6 +18,10 @@ momentum: 0
 epsilon: 0.1
 
 vtrace_lambda: 1
+rho_bar: 1
+c_bar: 1
+bound_cost: 0
+separate_value: false
 replay_ratio: 0
 ratio_clip: 0
 prediction_cost: 0

@@ -47,6 +47,8 @@ def shared_settings_of(name: str) -> str:
     if defaults := [x for x in algorithm.defaults if x in shared]:
         values = (f"`--{x}` ({describe_default(known[x]) or 'derived'})" for x in defaults)
         text += f" It has its own default for {', '.join(values)}."
+    if algorithm.control_defaults:
+        text += " In [continuous control](impala.md#continuous-control) many defaults differ."
     if algorithm.fixed:
         text += f" It offers no choice of {', '.join(f'`--{x}`' for x in algorithm.fixed)}."
     return f"\n`-a {name}`:{text}\n" if text else ""

@@ -13,6 +13,7 @@ from impala.envs.batch import EnvBatch
 from impala.envs.spaces import EnvSpec
 from impala.networks.config import NetworkConfig
 from impala.networks.policy_network import PolicyNetwork
+from impala.settings.fields import Setting
 
 
 class ActorInfo(NamedTuple):
@@ -119,3 +120,11 @@ class Algorithm:
     extra_tags: Mapping[str, str] = field(default_factory=dict)  # metric: second TensorBoard tag
     multi_task: bool = False  # it can train one network on several tasks
     repeatable: bool = False  # its weights never depend on timing, so actors need not take turns
+    # Where they differ in continuous control: with continuous actions, and without images.
+    control_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def for_control(self, name: str, rules: Setting) -> Setting:
+        """A setting's rules in continuous control. An entry of `defaults` or `fixed` still wins."""
+        if name not in self.control_defaults or name in {*self.defaults, *self.fixed}:
+            return rules
+        return rules.with_default(self.control_defaults[name])

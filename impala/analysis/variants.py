@@ -80,6 +80,8 @@ def _default(run: Run, name: str) -> str | None:
     """What the setting would be if it had not been given; None if that cannot be told."""
     if (rules := _rules(_algorithm(run)).get(name)) is None:
         return None
+    if run.settings.get("bound_cost"):  # logs do not hold the spaces, but only control has this
+        rules = ALGORITHMS["impala"].for_control(name, rules)
     if rules.derive is None:
         return _text(rules.atari if run.is_atari and rules.atari is not None else rules.default)
     facts = {"atari": run.is_atari, "cuda": "bf16" in run.settings}

@@ -177,7 +177,7 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
     facts["cuda"] = find_device(given.get("device", "auto"), "--device").type == "cuda"
     facts.spec = EnvSpec.from_dict(checkpoint["env_spec"]) if checkpoint else None
     for name in dict.fromkeys([*settings_of(EnvConfig), *known]):
-        facts[name] = given[name] if name in given else _default(known[name], facts)
+        facts[name] = given[name] if name in given else _default(name, known[name], facts)
 
     values = {}
     for name, rules in known.items():
@@ -211,7 +211,10 @@ def _for_algorithm(layer: Layer, algorithm: str, known: dict[str, Setting]) -> L
     return layer
 
 
-def _default(rules: Setting, facts: dict[str, Any]) -> Any:
+def _default(name: str, rules: Setting, facts: dict[str, Any]) -> Any:
+    control = find_algorithm(facts["algorithm"]).for_control(name, rules)
+    if control is not rules and not facts["atari"] and facts["continuous"] and not facts["images"]:
+        rules = control
     if rules.derive is not None:
         return rules.derive(facts)
     return rules.atari if facts["atari"] and rules.atari is not None else rules.default

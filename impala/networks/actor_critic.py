@@ -1,4 +1,4 @@
-"""A policy head and a value head on shared features."""
+"""A policy head and a value head, on shared features or each on its own."""
 
 from torch import Tensor, nn
 
@@ -9,13 +9,27 @@ from impala.networks.policy_network import PolicyNetwork
 from impala.networks.torsos import initialise
 
 
+class _HalfLinear(nn.Linear):
+    """A head that takes all the features, and reads the first or the second half of them."""
+
+    def __init__(self, features: int, outputs: int, half: int) -> None:
+        super().__init__(features // 2, outputs)
+        self._half = half
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.chunk(2, -1)[self._half])
+
+
 class ActorCritic(PolicyNetwork):
     """IMPALA's network. With several tasks it has one policy, and a value for each task."""
 
-    def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
-        super().__init__(spec, config)
+    def __init__(self, spec: EnvSpec, config: NetworkConfig, separate_value: bool = False) -> None:
+        super().__init__(spec, config, separate_value)
         self.policy = nn.Linear(self.feature_size, self.distribution.width)
         self.value = ValueHead(self.feature_size, len(spec.tasks) or 1)
+        if separate_value:
+            self.policy = _HalfLinear(self.feature_size, self.policy.out_features, 0)
+            self.value.linear = _HalfLinear(self.feature_size, self.value.linear.out_features, 1)
         initialise(self.policy, gain=0.01)
         initialise(self.value.linear, gain=0.1)
 

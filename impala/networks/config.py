@@ -43,6 +43,10 @@ class NetworkConfig:
     mlp_activation: str = setting(
         "tanh", "The MLP's activation.", choices=("tanh", "relu"), fixed=True, needs=OFF_ATARI
     )
+    mlp_layer_norm: bool = setting(
+        False, "Layer-normalise each of the MLP's layers before its activation.",
+        fixed=True, needs=OFF_ATARI, released=False,
+    )  # fmt: skip
 
     def name_for(self, spec: EnvSpec, for_images: str = "shallow") -> str | None:
         """The torso that `network` comes to on these spaces; None for a user's own."""

@@ -73,7 +73,10 @@ class Encoder(nn.Module):
 
     _shortcut: Encode | None = None
 
-    def __init__(self, parts: tuple[Part, ...], config: NetworkConfig, tasks: int = 1) -> None:
+    def __init__(
+        self, parts: tuple[Part, ...], config: NetworkConfig, tasks: int = 1, twin: bool = False
+    ) -> None:
+        """With `twin` there are two MLPs, each of which gives half of the features."""
         super().__init__()
         inputs = [_Input(part, config.normalize_observations, tasks) for part in parts]
         self._inputs, self.inputs = inputs, nn.ModuleList(inputs)
@@ -86,8 +89,13 @@ class Encoder(nn.Module):
 
         self.own_torso = config.torso is not None
         self.is_mlp = list(shapes) == ["vector"] and not self.own_torso
+        if twin and (config.lstm or not self.is_mlp):
+            raise InputError("--separate_value applies only without images, --lstm and --torso")
         try:
-            self.torsos = nn.ModuleList(_build_torsos(shapes, config)).eval()
+            built = _build_torsos(shapes, config)
+            if twin:
+                built = [torsos.SideBySide(built + _build_torsos(shapes, config))]
+            self.torsos = nn.ModuleList(built).eval()
             with torch.no_grad():
                 features = self._apply_torsos({k: torch.zeros(2, *s) for k, s in shapes.items()})
         except Exception as error:
@@ -167,7 +175,7 @@ def _build_torsos(shapes: dict[str, tuple[int, ...]], config: NetworkConfig) -> 
         build = find_code(config.torso, nn.Module, "torso")
         return [build(shapes if len(shapes) > 1 else next(iter(shapes.values())))]
     return [
-        torsos.mlp(math.prod(shape), config.mlp_units, config.mlp_activation)
+        torsos.mlp(math.prod(shape), config.mlp_units, config.mlp_activation, config.mlp_layer_norm)
         if len(shape) == 1 or config.network == "mlp"
         else torsos.convolutional(config.network or "shallow", shape, config.normalize_features)
         for shape in shapes.values()

@@ -23,10 +23,10 @@ class PolicyNetwork(nn.Module, ABC):
     LSTM. At the start of an episode the last action, the last reward and the state are all zero.
     """
 
-    def __init__(self, spec: EnvSpec, config: NetworkConfig) -> None:
+    def __init__(self, spec: EnvSpec, config: NetworkConfig, twin: bool = False) -> None:
         super().__init__()
         self.spec = spec
-        self.encoder = Encoder(spec.parts, config, len(spec.tasks) or 1)
+        self.encoder = Encoder(spec.parts, config, len(spec.tasks) or 1, twin)
         self.distribution = distribution_for(spec.actions)
         lstm_inputs = self.encoder.size + self.distribution.width + 1
         self._units = config.lstm_units if config.lstm else 0

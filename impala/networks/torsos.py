@@ -36,6 +36,13 @@ class _FlattenPixels(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
+class SideBySide(nn.ModuleList):
+    """Several torsos on the same input, with their features joined."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([torso(x) for torso in self], 1)
+
+
 def initialise(layer: nn.Conv2d | nn.Linear, gain: float) -> None:
     nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
@@ -51,11 +58,17 @@ def _initialised(layers: list[nn.Module], gain: float = math.sqrt(2)) -> nn.Sequ
 
 
 def mlp(
-    inputs: int, units: tuple[int, ...] = (128, 128), activation: str = "tanh"
+    inputs: int,
+    units: tuple[int, ...] = (128, 128),
+    activation: str = "tanh",
+    layer_norm: bool = False,
 ) -> nn.Sequential:
     layers: list[nn.Module] = [nn.Flatten()]
     for sizes in itertools.pairwise((inputs, *units)):
-        layers += [nn.Linear(*sizes), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        layers.append(nn.Linear(*sizes))
+        if layer_norm:
+            layers.append(nn.LayerNorm(sizes[1], elementwise_affine=False))
+        layers.append(nn.Tanh() if activation == "tanh" else nn.ReLU())
     torso = _initialised(layers)
     if activation == "tanh" and inputs > _FEW_INPUTS and units:
         # Many inputs that move together saturate tanh before its biases have left 0, and then only

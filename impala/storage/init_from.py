@@ -33,9 +33,11 @@ def init_from(path: Path, network: PolicyNetwork, settings: Settings) -> None:
         misfits = {_layer(k) for k, x in new.items() if k not in old or old[k].shape != x.shape}
         taken = [layer for layer in layers if layer not in misfits]
         differing = ", ".join(
-            f"{name} {config[name]}"
-            for name in settings_of(NetworkConfig)
-            if name in config and config[name] != settings.values.get(name, config[name])
+            f"{name} {value}"
+            for name, rules in settings_of(NetworkConfig, type(settings.agent)).items()
+            if rules.fixed
+            and (value := config.get(name, rules.released)) is not None
+            and value != settings.values.get(name, value)
         )
         hint = f" It was trained with {differing}." if differing else ""
         if not any(_layer(name) in taken for name, _ in network.named_parameters()):

@@ -62,7 +62,7 @@ def test_a_preset_means_the_same_however_it_is_saved(preset, way):
         ("seed: null", "seed", 123),
         ("momentum: 0.9", "optimizer", "rmsprop"),
         (
-            "env: X\nenv_kwargs: {a: 1e-3, b: '1', c: [no, ~]}",
+            "algorithm: dqn\nenv: X\nenv_kwargs: {a: 1e-3, b: '1', c: [no, ~]}",
             "env_kwargs",
             {"a": 0.001, "b": "1", "c": [False, None]},
         ),

@@ -34,7 +34,7 @@ def test_a_list_is_separated_by_spaces_or_commas(words):
 def test_none_is_pythons_unless_it_is_quoted_and_config_yaml_keeps_them_apart():
     text = """{wind: None, name: 'None', rate: '1e-3', pair: '(1, 2)', list: [None]}"""
     meant = {"wind": None, "name": "None", "rate": "1e-3", "pair": "(1, 2)", "list": [None]}
-    settings = settings_for(env="CartPole-v1", env_kwargs=text)
+    settings = settings_for(algorithm="dqn", env="CartPole-v1", env_kwargs=text)
     assert settings.env.env_kwargs == meant
     Path("config.yaml").write_text(yaml_file.dump(settings.plain_values()))
     assert settings_for("config.yaml").env.env_kwargs == meant

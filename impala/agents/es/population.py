@@ -57,7 +57,7 @@ def many_members(network: EvolvedNetwork, flat: Tensor) -> Forward:
         elif isinstance(module, VirtualBatchNorm) and x is not None:
             mean, gain = moments(x, (1,))
             layers.append(partial(torch.addcmul, own[module.shift] - mean * gain, gain))
-        elif isinstance(module, nn.Tanh | nn.ReLU):
+        elif isinstance(module, nn.Tanh | nn.ReLU | nn.LayerNorm):
             layers.append(module.forward)
         else:
             continue

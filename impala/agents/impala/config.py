@@ -42,6 +42,14 @@ class ImpalaConfig:
     c_bar: float = setting(1.0, "Cap on the trace coefficients.", above=0)
     entropy_cost: float = setting(0.0015, "Weight of the entropy bonus.", low=0)
     baseline_cost: float = setting(0.5, "Weight of the value loss.", low=0)
+    bound_cost: float = setting(
+        0.0, "Weight of the penalty on a continuous action's mean beyond its bounds.",
+        low=0, released=0.0,
+    )  # fmt: skip
+    separate_value: bool = setting(
+        False, "The value gets an MLP of its own. Not with images, an LSTM or your own torso.",
+        fixed=True, released=False,
+    )  # fmt: skip
     loss: str | None = setting(
         None, "Your own loss, as module:name. It is called with the usual loss's terms.",
         code_suffix="",

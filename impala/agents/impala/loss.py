@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import softshrink
 
 from impala.agents.impala.config import ImpalaConfig
 from impala.core.arrays import Arrays
@@ -93,6 +94,10 @@ def impala_loss(
     weights = _policy_weights(advantages / spread, log_rhos.exp(), config)
     errors = (values - targets) / spread
     gains = (weights * log_probs).add(entropy, alpha=config.entropy_cost)
+    if config.bound_cost and (reals := len(network.spec.actions.low)):
+        # Beyond a bound every sample is clipped to the same action, so nothing leads a mean back.
+        means = logits[..., -2 * reals : -reals]
+        gains = gains.sub(softshrink(means, 1.0).square().sum(-1), alpha=config.bound_cost)
     total = (errors * errors).mul(0.5 * config.baseline_cost).sub(gains).sum()
     return LossTerms(
         total, network, batch, features, all_features[-1], logits, values, log_probs, entropy,
