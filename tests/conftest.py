@@ -1,5 +1,9 @@
 import importlib.util
+import os
 import signal
+
+# Two tests share two cores, so a thread that spins while it waits takes the other's time.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch

@@ -130,6 +130,8 @@ class _Facts(dict[str, Any]):
     spec: EnvSpec | None = None
 
     def __missing__(self, name: str) -> bool:
+        if name == "control":
+            return bool(self["continuous"] and not self["images"])
         if name not in ("continuous", "images"):
             raise KeyError(name)
         self.spec = self.spec or first_look(
@@ -138,6 +140,12 @@ class _Facts(dict[str, Any]):
         if name == "continuous":
             return bool(self.spec.actions.low)
         return any(part.kind == "image" for part in self.spec.parts)
+
+
+def _is_control(checkpoint: dict[str, Any]) -> bool:
+    facts = _Facts()
+    facts.spec = EnvSpec.from_dict(checkpoint["env_spec"])
+    return bool(facts["control"])
 
 
 def _inherited(saved: Layer, chosen: set[str], deterministic: bool) -> Layer:
@@ -151,8 +159,13 @@ def _inherited(saved: Layer, chosen: set[str], deterministic: bool) -> Layer:
     }
 
 
-def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Settings:
-    """The settings of a run that is given `layers`, and that resumes `checkpoint` if any."""
+def resolve(
+    layers: list[Layer], checkpoint: dict[str, Any] | None = None, only_check: bool = False
+) -> Settings:
+    """The settings of a run that is given `layers`, and that resumes `checkpoint` if any.
+
+    With `only_check` no environment is opened, so the defaults that follow its spaces are guesses.
+    """
     asked = merged(layers)
     algorithm = asked.get("algorithm", checkpoint["algorithm"] if checkpoint else "impala")
     saved, inherited, chosen = {}, {}, set(asked)
@@ -162,6 +175,9 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
             raise _other_agent("algorithm", checkpoint["algorithm"], algorithm)
         saved = saved_values(checkpoint, algorithm)
         chosen |= set(checkpoint.get("given", saved))
+        control = set(find_algorithm(algorithm).control_defaults)
+        if control - set(checkpoint["config"]) and _is_control(checkpoint):
+            chosen |= control & set(saved)  # it is older than those defaults, which go together
         inherited = _inherited(saved, chosen, (saved | asked)["deterministic"])
     known = settings_for_algorithm(algorithm)
     layers = [_for_algorithm(layer, algorithm, known) for layer in (inherited, *layers)]
@@ -176,6 +192,8 @@ def resolve(layers: list[Layer], checkpoint: dict[str, Any] | None = None) -> Se
     facts = _Facts(given, algorithm=algorithm, atari=given["env"] is None, cores=usable_cores())
     facts["cuda"] = find_device(given.get("device", "auto"), "--device").type == "cuda"
     facts.spec = EnvSpec.from_dict(checkpoint["env_spec"]) if checkpoint else None
+    if only_check:
+        facts.update(continuous=False, images=False)
     for name in dict.fromkeys([*settings_of(EnvConfig), *known]):
         facts[name] = given[name] if name in given else _default(name, known[name], facts)
 
@@ -213,7 +231,7 @@ def _for_algorithm(layer: Layer, algorithm: str, known: dict[str, Setting]) -> L
 
 def _default(name: str, rules: Setting, facts: dict[str, Any]) -> Any:
     control = find_algorithm(facts["algorithm"]).for_control(name, rules)
-    if control is not rules and not facts["atari"] and facts["continuous"] and not facts["images"]:
+    if control is not rules and not facts["atari"] and facts["control"]:
         rules = control
     if rules.derive is not None:
         return rules.derive(facts)

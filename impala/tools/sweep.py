@@ -150,7 +150,7 @@ def _plan(out: Path, varied: list[str], shared: list[str], program: str) -> list
             words += [f"--{name}={item.strip()}" for item in items if item]
         keywords = training_flags(words, program)
         layers = read_layers(keywords, keywords.pop("config", None))
-        resolve(layers)
+        resolve(layers, only_check=True)
         given = {k: x for k, x in merged(layers).items() if k not in (*_PLACES, "redisserver")}
         if (key := json.dumps(given, sort_keys=True, default=str)) in runs:
             raise InputError(f"--vary gives one run twice: {runs[key].folder.name}, {folder.name}")

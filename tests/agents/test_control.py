@@ -42,11 +42,13 @@ def test_a_checkpoint_from_before_these_settings_resumes_with_its_own_network():
     plain = {"separate_value": False, "mlp_layer_norm": False, "bound_cost": 0.0}
     impala.train(env="Pendulum-v1", actors=0, total_steps=8, mlp_activation="tanh", **plain)
     old = load()
+    sizes = {"lr": 7e-4, "batch_size": 8, "replay_ratio": 1}
+    old["config"] |= sizes
     old["config"] = {name: x for name, x in old["config"].items() if name not in plain}
     old["given"] = [name for name in old["given"] if name not in plain]
     torch.save(old, "checkpoint.pt")
     assert impala.train(env="Pendulum-v1", actors=0, total_steps=old["step"] + 8).step > old["step"]
-    assert load()["config"].items() >= (plain | {"mlp_activation": "tanh"}).items()
+    assert load()["config"].items() >= (plain | sizes | {"mlp_activation": "tanh"}).items()
 
 
 def test_a_separate_value_shares_no_weight_with_the_policy():

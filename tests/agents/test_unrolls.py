@@ -73,7 +73,8 @@ def test_a_time_limit_bootstraps_from_the_final_observation(monkeypatch, end, ad
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "toy_envs:Catch-v0"])
 def test_at_lr_0_the_learner_repeats_the_actors_log_probabilities(batches, env):
     sizes = {"env": env, "lstm": True, "envs_per_actor": 3, "length": 7, "batch_size": 4}
-    impala.train(**sizes, actors=0, total_steps=1000, lr=3e-3)  # so that the memory matters
+    # Some training first, so that the memory matters.
+    impala.train(**sizes, actors=0, total_steps=1000, lr=3e-3, replay_ratio=1)
     batches.clear()
     impala.train(actors=2, total_steps=3500, lr=0)
     assert any(batch["first"][1:].any() for batch, _ in batches)

@@ -15,7 +15,6 @@ from PIL import Image
 
 import impala
 from helpers import ENVIRON, Parts, load, read_metrics, read_tensorboard, settings_for
-from impala.atari.game import MAX_FRAMES
 from impala.experiment.job import Job
 from impala.tools import bench
 
@@ -57,11 +56,13 @@ def test_a_new_process_gets_the_learners_logits_from_the_checkpoint_alone(monkey
 def test_a_breakout_policy_that_never_fires_stops_at_the_frame_cap(cli):
     train_briefly(game_name="breakout", torso="toy_envs:TinyTorso", total_steps=1)
     checkpoint = load()
+    assert checkpoint["config"]["atari_max_frames"] == 108_000
+    checkpoint["config"]["atari_max_frames"] = 4000
     checkpoint["network"]["policy.bias"][0] = 100
     torch.save(checkpoint, "checkpoint.pt")
     result = json.loads(cli("eval", "--episodes", 1, "--json")[1])
     assert result["returns"] == [0]
-    assert MAX_FRAMES == 108_000 and 26_992 <= result["lengths"][0] <= 27_000
+    assert 992 <= result["lengths"][0] <= 1000
 
 
 def test_an_environment_without_an_end_is_cut(cli):
@@ -102,10 +103,10 @@ def test_render_needs_a_display_and_pictures(cli, monkeypatch):
 def test_onnx_gives_pytorchs_logits_over_a_whole_episode(cli, lstm):
     train_briefly(game_name="space_invaders", lstm=lstm)
     assert cli("export", "--out", "policy.onnx")[0] == 0
-    session, policy = (
-        onnxruntime.InferenceSession("policy.onnx"),
-        impala.load_policy("checkpoint.pt"),
-    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession("policy.onnx", options)
+    policy = impala.load_policy("checkpoint.pt")
     env, action, reward, state = policy.make_env(), 0, 0, np.zeros((3, 512), "f")
     (observation, _), ended, errors = env.reset(seed=0), False, []
     while not ended:

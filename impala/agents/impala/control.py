@@ -11,6 +11,7 @@ CONTROL_DEFAULTS: dict[str, Any] = {
     "separate_value": lambda run: not (run["lstm"] or run["torso"]),
     "length": 64,
     "batch_size": lambda run: 4 * batch_scale(run),
+    "gamma": 0.995,
     "vtrace_lambda": 0.95,
     "rho_bar": 2.0,
     "c_bar": 2.0,
