@@ -30,3 +30,5 @@ normalize_observations: false
 normalize_features: false
 normalize_advantages: false
 normalize_values: false
+balance_tasks: false
+keep_background: false

@@ -208,3 +208,8 @@ def _checked(values: dict[str, Any], source: str) -> dict[str, Any]:
     if "game_name" in values:
         values["game_name"] = atari.find_game(values["game_name"])
     return values
+
+
+def count_games(run: dict[str, Any]) -> int:
+    """How many Atari games a run plays, for the defaults that depend on it. Off Atari it is 1."""
+    return len(EnvConfig(game_name=run["game_name"]).tasks) if run["atari"] else 1

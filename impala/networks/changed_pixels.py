@@ -47,9 +47,9 @@ class _Layers:
         self._dense = self._torso[2 * len(self._layers) :]
 
     def _statistics(self) -> list[Tensor]:
-        """The normaliser's mean and gain as tables of cells; empty without one."""
+        """The normaliser's centre and gain as tables of cells; empty without one."""
         (normalizer,) = self._encoder.normalizers
-        arrays = () if normalizer is None else (normalizer.mean, normalizer.gain)
+        arrays = () if normalizer is None else (normalizer.centre(), normalizer.gain)
         return [torch.tensor(as_cells(x.numpy())).flatten(-2).flatten(0, -2) for x in arrays]
 
     def _sets(self, images: np.ndarray) -> np.ndarray | None:

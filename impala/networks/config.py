@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from impala.envs.config import OFF_ATARI
+from impala.envs.config import OFF_ATARI, count_games
 from impala.envs.spaces import EnvSpec
 from impala.settings.fields import setting
 
@@ -27,6 +27,11 @@ class NetworkConfig:
     normalize_observations: bool = setting(
         True, "Standardise each input by its running statistics.", fixed=True
     )
+    keep_background: bool = setting(
+        False, "With several tasks, a normalised image keeps what sets its task's background "
+        "apart. It is on by default for several Atari games.",
+        fixed=True, released=False, derive=lambda run: count_games(run) > 1,
+    )  # fmt: skip
     normalize_features: bool = setting(
         True,
         "Centre the input and layer-normalise the output of the dense layer of an image torso.",

@@ -41,15 +41,16 @@ class OneHot(nn.Module):
 class _Input(nn.Module):
     """One part of the observation as floats: [N, C, H, W] for an image, else [N, size]."""
 
-    def __init__(self, part: Part, normalize: bool, tasks: int) -> None:
+    def __init__(self, part: Part, config: NetworkConfig, tasks: int) -> None:
         super().__init__()
         self.part, self.is_image = part, part.kind == "image"
         size = sum(part.counts) or math.prod(part.shape)
         self.shape: tuple[int, ...] = part.image_shape if self.is_image else (size,)
         self.one_hot = OneHot(part.counts, part.starts) if part.counts else None
         self.normalizer: Normalizer | None = None
+        normalize, background = config.normalize_observations, config.keep_background
         if normalize and self.is_image and tasks > 1:
-            self.normalizer = TaskPixelNormalizer(part.shape, part.scale, tasks)
+            self.normalizer = TaskPixelNormalizer(part.shape, part.scale, tasks, background)
         elif normalize and self.is_image:
             self.normalizer = PixelNormalizer(part.shape, part.scale)
         elif normalize and not part.counts:
@@ -78,7 +79,7 @@ class Encoder(nn.Module):
     ) -> None:
         """With `twin` there are two MLPs, each of which gives half of the features."""
         super().__init__()
-        inputs = [_Input(part, config.normalize_observations, tasks) for part in parts]
+        inputs = [_Input(part, config, tasks) for part in parts]
         self._inputs, self.inputs = inputs, nn.ModuleList(inputs)
         self.parts, self.normalizers = parts, [item.normalizer for item in inputs]
         shapes = {item.part.name: item.shape for item in inputs if item.is_image}

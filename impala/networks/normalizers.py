@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _CLIP = 15.0
+_BACKGROUND_GAIN = 2.0  # what a difference from black to white comes out as
 _VALUE_WINDOW = 100  # batches
 _INPUT_WINDOW = 1000  # batches; the statistics follow a game into its later screens
 _OUTLIER = 100.0  # times an input's usual size
@@ -16,6 +17,11 @@ _LARGEST_INPUT = 1e16  # float32 can hold the sum of a million such squares
 def standardise(x: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
     """(x - mean) * gain, clipped, computed in place."""
     return x.sub_(mean).mul_(gain).clamp_(-_CLIP, _CLIP)
+
+
+def centre_with_background(mean: Tensor, gain: Tensor, scale: float) -> Tensor:
+    """What to subtract from each task's images, so that its own background does not become 0."""
+    return torch.addcdiv(mean, mean.mean(0) - mean, gain, value=_BACKGROUND_GAIN / scale)
 
 
 class Normalizer(nn.Module):
@@ -32,6 +38,10 @@ class Normalizer(nn.Module):
         self.register_buffer("variance", torch.zeros(sets + shape))
         self.register_buffer("gain", torch.ones(sets + shape))
         self.register_buffer("updates", torch.zeros(sets, dtype=torch.int64))
+
+    def centre(self) -> Tensor:
+        """The input that comes out as 0."""
+        return self.mean
 
     def forward(self, x: Tensor) -> Tensor:
         return standardise(x.to(torch.float32, copy=True), self.mean, self.gain)
@@ -99,13 +109,24 @@ class TaskPixelNormalizer(PixelNormalizer):
 
     Pooled statistics would be ruled by the differences between the games' backgrounds, and
     amplify nothing. The choice needs only the image, so the policy is not told its task.
+
+    That makes every task's background 0, and the games hard to tell apart. With `keep_background`,
+    a background comes out as its difference from the mean of all, at a low gain.
     """
 
     _IMAGES = 64  # so that every task of a batch is seen
     _STRIDE = 29  # between the values that are compared
 
-    def __init__(self, shape: tuple[int, ...], scale: float, tasks: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], scale: float, tasks: int, keep_background: bool = False
+    ) -> None:
         super().__init__(shape, scale, (tasks,))
+        self._scale, self._keep_background = scale, keep_background
+
+    def centre(self) -> Tensor:
+        if not self._keep_background:
+            return self.mean
+        return centre_with_background(self.mean, self.gain, self._scale)
 
     def nearest(self, x: Tensor) -> Tensor:
         """The index of the statistics for each image of a batch."""
@@ -115,8 +136,8 @@ class TaskPixelNormalizer(PixelNormalizer):
 
     def forward(self, x: Tensor) -> Tensor:
         index = self.nearest(x)
-        mean, gain = self.mean.index_select(0, index), self.gain.index_select(0, index)
-        return standardise(x.to(torch.float32, copy=True), mean, gain)
+        centre, gain = self.centre().index_select(0, index), self.gain.index_select(0, index)
+        return standardise(x.to(torch.float32, copy=True), centre, gain)
 
     def update(self, x: Tensor, task: Tensor | None = None) -> None:
         assert task is not None

@@ -11,6 +11,7 @@ from impala.core.errors import InputError
 from impala.envs.spaces import EnvSpec
 from impala.experiment.config import Settings
 from impala.networks.config import NetworkConfig
+from impala.networks.normalizers import centre_with_background
 from impala.networks.policy_network import PolicyNetwork
 from impala.settings.fields import settings_of
 from impala.storage import checkpoint as checkpoints
@@ -22,6 +23,8 @@ def init_from(path: Path, network: PolicyNetwork, settings: Settings) -> None:
     with checkpoints.reading_contents():
         config, spec = saved["config"], EnvSpec.from_dict(saved["env_spec"])
         old, new = dict(saved["network"]), network.state_dict()
+        if config.get("keep_background") and not settings.network.keep_background:
+            _put_backgrounds_in_means(old, spec)
         _match_tasks(old, new, _tasks(spec, config), _tasks(network.spec, settings.values))
         actions = _joystick(spec, config), _joystick(network.spec, settings.values)
         if all(actions) and actions[0] != actions[1]:
@@ -54,6 +57,15 @@ def _layer(name: str) -> str:
 
 def _tasks(spec: EnvSpec, values: dict[str, Any]) -> Sequence[str]:
     return spec.tasks or [values.get("env") or values["game_name"]]
+
+
+def _put_backgrounds_in_means(old: Arrays, spec: EnvSpec) -> None:
+    """The network then sees its images as before, and loses the background as the mean moves."""
+    for index, part in enumerate(spec.parts):
+        layer = f"encoder.inputs.{index}.normalizer"
+        if spec.tasks and f"{layer}.flicker" in old:
+            mean, gain = old[f"{layer}.mean"], old[f"{layer}.gain"]
+            old[f"{layer}.mean"] = centre_with_background(mean, gain, part.scale)
 
 
 def _match_tasks(old: Arrays, new: Arrays, before: Sequence[str], now: Sequence[str]) -> None:

@@ -160,12 +160,33 @@ def test_the_papers_loss_is_the_sum_of_its_three_terms():
     )
 
 
+@pytest.mark.parametrize("envs", [8, 2])
 @pytest.mark.parametrize(("ratio", "updates"), [(0, 10), (0.5, 15), (2, 30)])
-def test_replay_ratio_adds_that_many_updates(ratio, updates):
+def test_replay_ratio_adds_that_many_updates(ratio, updates, envs):
     result = impala.train(
-        env=COUNTER, actors=0, length=4, batch_size=8, total_steps=320, replay_ratio=ratio
-    )
+        env=COUNTER, actors=0, envs_per_actor=envs, length=4, batch_size=8, total_steps=320,
+        replay_ratio=ratio,
+    )  # fmt: skip
     assert result.metrics["updates"] == updates
+
+
+@pytest.mark.parametrize(
+    ("settings", "updates"),
+    [
+        ({"replay_ratio": 1}, [0, 0, 1, 0, 1, 1, 0, 1, 1]),
+        ({"replay_ratio": 6}, [0, 0, 3, 2, 2, 3, 2, 2, 3]),
+        ({"replay_ratio": 1, "deterministic": True}, [0, 0, 2, 0, 0, 2, 0, 0, 2]),
+    ],
+)
+def test_replays_are_spread_between_the_chunks_of_a_batch(settings, updates):
+    parts = Parts(env=COUNTER, envs_per_actor=2, batch_size=6, length=2, **settings)
+    learner = parts.learner
+    for expected in updates:
+        before = learner.updates
+        learner.add(parts.chunk())
+        while learner.ready():
+            learner.update(0)
+        assert learner.updates - before == expected
 
 
 @given(st.integers(1, 7), st.integers(1, 7), st.integers(1, 3))

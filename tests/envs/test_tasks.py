@@ -104,6 +104,48 @@ def test_several_games_get_popart_by_default(games, popart):
     assert settings_for(game_name=games).agent.normalize_values is popart
 
 
+@pytest.mark.parametrize(
+    ("games", "threads", "sizes"),
+    [
+        ("pong", 1, (8, 7e-4, 100_000, 128)),
+        ("pong,boxing", 1, (16, 9.9e-4, 200_000, 128)),
+        ("atari57", 1, (24, 1.21e-3, 300_000, 128)),
+        ("pong,boxing", 16, (32, 1.4e-3, 200_000, 128)),
+    ],
+)
+def test_sizes_grow_with_up_to_three_games(games, threads, sizes):
+    agent = settings_for(game_name=games, learner_threads=threads, device="cpu").agent
+    assert (agent.batch_size, agent.lr, agent.lr_decay_steps, agent.replay_batches) == sizes
+
+
+def logits_on_pong(path):
+    policy = impala.load_policy(path)
+    policy.act(policy.make_env().reset(seed=0)[0])
+    return torch.tensor(policy.logits)
+
+
+@pytest.mark.slow
+def test_one_game_starts_with_the_policy_of_an_agent_that_kept_the_backgrounds():
+    impala.train(game_name="pong,boxing", actors=0, total_steps=1024, run_dir="both")
+    assert load("both/checkpoint.pt")["config"]["keep_background"]
+    impala.train(
+        game_name="pong", full_action_space=True, init_from="both/checkpoint.pt", lr=0, actors=0,
+        total_steps=1,
+    )  # fmt: skip
+    torch.testing.assert_close(*map(logits_on_pong, ("checkpoint.pt", "both/checkpoint.pt")))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_from_before_the_kept_backgrounds_goes_on_without_them():
+    impala.train(game_name="pong,boxing", keep_background=False, actors=0, total_steps=512)
+    saved, before = load(), logits_on_pong("checkpoint.pt")
+    del saved["config"]["keep_background"]
+    torch.save({key: x for key, x in saved.items() if key != "checksum"}, "checkpoint.pt")
+    assert torch.equal(logits_on_pong("checkpoint.pt"), before)
+    impala.train(game_name="pong,boxing", actors=0, total_steps=600)
+    assert load()["config"]["keep_background"] is False
+
+
 @pytest.mark.slow
 def test_each_of_the_57_games_takes_all_18_actions():
     tasks = settings_for(game_name="atari57").env.tasks

@@ -83,6 +83,18 @@ def test_each_task_gets_the_pixel_statistics_that_it_would_have_alone(tasks):
     torch.testing.assert_close(together(x[0]), expected, atol=1e-3, rtol=1e-3)
 
 
+def test_a_kept_background_tells_the_tasks_apart_and_leaves_the_rest_as_it_was():
+    torch.manual_seed(0)
+    shape, backgrounds = (6, 6, 2), torch.tensor([20, 200, 200, 20]).view(4, 1, 1, 1)
+    without, kept = (TaskPixelNormalizer(shape, 255.0, 2, keep) for keep in (False, True))
+    for _ in range(10):
+        x = (backgrounds + 3 * (torch.rand(5, 4, *shape) < 0.3)).to(torch.uint8)
+        without.update(x, TASK)
+        kept.update(x, TASK)
+    expected = (2 * (backgrounds - 110) / 255).expand(4, *shape)
+    torch.testing.assert_close(kept(x[0]) - without(x[0]), expected, atol=0.01, rtol=0)
+
+
 def test_popart_keeps_every_value_and_follows_each_tasks_own_scale():
     torch.manual_seed(0)
     head, features = ValueHead(3, tasks=3), torch.randn(5, 4, 3)

@@ -6,16 +6,22 @@ from typing import Any
 
 from impala.agents.optimizer_step import OPTIMIZERS, check_optimizer_kwargs
 from impala.agents.sizes import batch_scale
-from impala.envs.config import EnvConfig
+from impala.envs.config import count_games
 from impala.settings.fields import setting
 
 _RMSPROP = ("optimizer", "rmsprop")
+_FEW_GAMES = 3
+
+
+def _scale(run: dict[str, Any]) -> int:
+    """Each of a few games gets a whole batch. With many, that would leave too few updates."""
+    return max(batch_scale(run), min(count_games(run), _FEW_GAMES))
 
 
 def _replay_batches(run: dict[str, Any]) -> int:
     """Recent Atari frames are too alike, so replay reaches far, unless checkpoints must hold it."""
     if run["atari"] and not run["deterministic"]:
-        return max(16, 1024 * batch_scale(run) // int(run["batch_size"]))
+        return max(16, 1024 * _scale(run) // int(run["batch_size"]))
     return 16
 
 
@@ -31,8 +37,8 @@ class ImpalaConfig:
     length: int = setting(16, "Steps in an unroll.", low=1)
     batch_size: int = setting(
         None, "Unrolls in an update. The default is 8 for every 4 learner threads, or on a GPU "
-        "for every 8 actors.",
-        low=1, derive=lambda run: 8 * batch_scale(run), follows_machine=True,
+        "for every 8 actors, and at least 8 for each of up to 3 games.",
+        low=1, derive=lambda run: 8 * _scale(run), follows_machine=True,
     )  # fmt: skip
     gamma: float = setting(0.99, "Discount for each step.", low=0, high=1)
     vtrace_lambda: float = setting(
@@ -58,9 +64,14 @@ class ImpalaConfig:
     normalize_values: bool = setting(
         True, "Learn values in units of the returns' running spread (PopArt). It is on by "
         "default, except on a single Atari game.",
-        derive=lambda run: not run["atari"] or len(EnvConfig(game_name=run["game_name"]).tasks) > 1,
+        derive=lambda run: not run["atari"] or count_games(run) > 1,
     )  # fmt: skip
     normalize_advantages: bool = setting(False, "Standardise the advantages of each batch.")
+    balance_tasks: bool = setting(
+        False, "With several tasks, bring each one's advantages to the same running size. It is "
+        "on by default for several Atari games.",
+        released=False, derive=lambda run: count_games(run) > 1,
+    )  # fmt: skip
     prediction_cost: float = setting(
         0.0, "Weight of the auxiliary loss that predicts coming features and rewards.", low=0
     )
@@ -92,7 +103,7 @@ class ImpalaConfig:
     lr: float = setting(
         7e-4, "Learning rate. 0 also freezes the running statistics. The default grows with the "
         "square root of the default batch.",
-        low=0, derive=lambda run: round(7e-4 * math.sqrt(batch_scale(run)), 5),
+        low=0, derive=lambda run: round(7e-4 * math.sqrt(_scale(run)), 5),
         follows_machine=True,
     )  # fmt: skip
     lr_schedule: str = setting(
@@ -102,8 +113,10 @@ class ImpalaConfig:
         choices=("constant", "linear", "inverse_sqrt"),
     )  # fmt: skip
     lr_decay_steps: int = setting(
-        100_000, "See lr_schedule.", low=1, needs=("lr_schedule", "inverse_sqrt")
-    )
+        100_000, "See lr_schedule. The default is 100,000 for each of up to 3 games.",
+        low=1, needs=("lr_schedule", "inverse_sqrt"),
+        derive=lambda run: 100_000 * min(count_games(run), _FEW_GAMES),
+    )  # fmt: skip
     decay: float = setting(0.99, "RMSProp's moving average.", low=0, high=1, needs=_RMSPROP)
     momentum: float = setting(0.0, "RMSProp's momentum.", low=0, high=1, needs=_RMSPROP)
     epsilon: float = setting(0.01, "RMSProp's ε, inside the square root.", above=0, needs=_RMSPROP)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from impala.agents.contracts import Learner, LearnerContext
 from impala.agents.episodes import Episodes, episodes_in
+from impala.agents.impala.balance import TaskBalance
 from impala.agents.impala.config import ImpalaConfig
 from impala.agents.impala.loss import impala_loss, loss_metrics
 from impala.agents.impala.loss_module import LossModule
@@ -53,11 +54,18 @@ class ImpalaLearner(Learner):
         if config.loss:
             self._own_loss = LossModule(config.loss, network, self._optimizer, context.seed)
         envs, device = context.layout["reward"].shape[1], context.device
+        tasks = len(network.spec.tasks)
+        self._balance = None
+        if config.balance_tasks and tasks > 1:
+            self._balance = TaskBalance(tasks).to(device)
         layout = context.layout | {"version": ArraySpec((1, envs), torch.int64)}
         layout.pop("episode_info", None)
         self._ring = UnrollRing(layout, _ring_capacity(config, envs), device)
         self._generator = torch.Generator().manual_seed(context.seed)
-        self._replays_owed = 0.0
+        self._replays_owed, self._chunk_size = 0.0, envs
+        # Replays go between a batch's chunks, since a burst would leave the actors waiting. In an
+        # exact run the order must not depend on where it was stopped.
+        self._spreads_replays = not context.exact
         self._fresh_versions: deque[int] = deque()
         self._reads: LateReads[_Update] = LateReads()
 
@@ -89,7 +97,15 @@ class ImpalaLearner(Learner):
         return episodes_in(chunk, self._network.spec.tasks)
 
     def ready(self) -> bool:
-        return self._replays_owed >= 1 or self._ring.fresh >= self._config.batch_size
+        config, fresh, put_off = self._config, self._ring.fresh, 0.0
+        if self._spreads_replays:
+            to_come = max(0, config.batch_size - fresh - self._chunk_size)
+            put_off = config.replay_ratio * to_come / config.batch_size
+        return self._replays_owed - put_off >= 1 or fresh >= config.batch_size
+
+    def settled(self) -> bool:
+        self._spreads_replays = False  # the run has all its chunks
+        return not self.ready()
 
     def update(self, step: int) -> dict[str, float]:
         config, fresh = self._config, self._replays_owed < 1
@@ -125,7 +141,7 @@ class ImpalaLearner(Learner):
         """All the device's work for one update. Returns what the metrics need, as one vector."""
         network, config, batch = self._network, self._config, self._ring.gather(self._columns)
         with network.encoder.using(self._encode):
-            terms = impala_loss(network, batch, config, self._bf16)
+            terms = impala_loss(network, batch, config, self._bf16, self._balance)
         if self._prediction:
             prediction_loss = self._prediction(terms)
             terms.log("prediction_loss", prediction_loss / terms.values.numel())
@@ -134,6 +150,9 @@ class ImpalaLearner(Learner):
         norm = self._optimizer.descend(loss, lr, config.max_grad_norm)
         if lr is not None:
             network.encoder.update_feature_statistics()
+            if self._balance:
+                task = batch["task"]
+                self._balance.update(terms.advantages / network.value.spread_of(task), task)
             if fresh:
                 network.encoder.update_input_statistics(batch)
             if fresh and config.normalize_values:
@@ -166,6 +185,8 @@ class ImpalaLearner(Learner):
             "generator": self._generator.get_state(),
         }
         state |= {key: module.state_dict() for key, module in self._loss_modules().items()}
+        if self._balance:
+            state["balance"] = dict(self._balance.state_dict())
         if self._context.exact:
             state |= {"ring": self._ring.state_dict(), "replays_owed": self._replays_owed}
         return state
@@ -176,6 +197,8 @@ class ImpalaLearner(Learner):
         self._optimizer.load_state_dict(state)
         for key, module in self._loss_modules().items():
             module.load_state_dict(state.get(key))
+        if self._balance and "balance" in state:
+            self._balance.load_state_dict(state["balance"])
         if "ring" in state and self._ring.load_state_dict(state["ring"]):
             self._replays_owed, ring = state["replays_owed"], state["ring"]
             versions = ring["arrays"]["version"][0].tolist()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softshrink
 
+from impala.agents.impala.balance import TaskBalance
 from impala.agents.impala.config import ImpalaConfig
 from impala.core.arrays import Arrays
 from impala.maths.vtrace import targets_and_advantages
@@ -65,7 +66,11 @@ class LossTerms:
 
 
 def impala_loss(
-    network: ActorCritic, batch: Arrays, config: ImpalaConfig, bf16: bool = False
+    network: ActorCritic,
+    batch: Arrays,
+    config: ImpalaConfig,
+    bf16: bool = False,
+    balance: TaskBalance | None = None,
 ) -> LossTerms:
     """The policy gradient, baseline and entropy terms of Espeholt et al. 2018."""
     first, task, mask = batch["first"], batch.get("task"), batch.get("action_mask")
@@ -91,7 +96,8 @@ def impala_loss(
     )  # fmt: skip
 
     spread = network.value.spread_of(task)
-    weights = _policy_weights(advantages / spread, log_rhos.exp(), config)
+    unit = spread if balance is None else spread / balance(task)
+    weights = _policy_weights(advantages / unit, log_rhos.exp(), config)
     errors = (values - targets) / spread
     gains = (weights * log_probs).add(entropy, alpha=config.entropy_cost)
     if config.bound_cost and (reals := len(network.spec.actions.low)):
