@@ -105,6 +105,7 @@ def test_each_byte_of_a_cell_counts_whichever_way_is_taken(busy, monkeypatch):
         {"game_name": "pong"},
         {"game_name": "breakout", "network": "nature", "lstm": True},
         {"game_name": "enduro", "stack_images": 1},
+        {"game_name": "pong,breakout"},
     ],
 )
 def test_on_real_games_the_actor_and_the_loss_agree_with_the_plain_network(settings):
