@@ -20,6 +20,7 @@ epsilon: 0.1
 vtrace_lambda: 1
 rho_bar: 1
 c_bar: 1
+explore_after: 0
 bound_cost: 0
 separate_value: false
 replay_ratio: 0

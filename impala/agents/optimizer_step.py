@@ -10,6 +10,7 @@ from impala.core.console import log
 from impala.core.devices import LateReads
 from impala.core.errors import InputError, NonFiniteError
 from impala.networks.policy_network import PolicyNetwork
+from impala.networks.torsos import SmoothConv2d
 from impala.optim.optimizers import Adam, Muon, Optimizer, RMSProp
 from impala.optim.own import OwnOptimizer
 
@@ -34,6 +35,7 @@ class OptimizerStep:
     ) -> None:
         self._name, self._epsilon = str(name), epsilon
         self._weights: list[Tensor] = list(network.parameters())
+        self._smoothed = [x for x in network.modules() if isinstance(x, SmoothConv2d)]
         self._reads: LateReads[tuple[list[str], float, int]] = LateReads()
         self._optimizers: list[Optimizer | OwnOptimizer]
         if name == "rmsprop":
@@ -59,6 +61,9 @@ class OptimizerStep:
         for weight in self._weights:
             weight.grad = None
         loss.backward()
+        for layer in self._smoothed:
+            if layer.weight.grad is not None:
+                layer.smooth(layer.weight.grad)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if max_norm:

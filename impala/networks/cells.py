@@ -5,7 +5,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
-CELL = 4  # the stride of the first convolution in `shallow` and `nature`
+CELL = 4  # the stride of the first convolution in `smooth`, `shallow` and `nature`
 
 
 def as_cells(images: np.ndarray) -> np.ndarray:

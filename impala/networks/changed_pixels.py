@@ -20,7 +20,7 @@ _BUSY = 0.6  # where a larger share of a layer's outputs changes, computing them
 
 
 def suits(encoder: Encoder) -> bool:
-    """Whether this is `shallow` or `nature` on the CPU, with one image that divides into cells."""
+    """Whether this is `smooth`, `shallow` or `nature` on the CPU, with one image of whole cells."""
     if encoder.own_torso or len(encoder.parts) > 1:
         return False
     part, first = encoder.parts[0], next(encoder.torsos[0].children())

@@ -14,8 +14,9 @@ class NetworkConfig:
     """Network"""
 
     network: str | None = setting(
-        None, "The torso. The default is shallow for images (for ES, elu) and mlp otherwise.",
-        choices=("shallow", "nature", "resnet", "slim", "elu", "mlp"), fixed=True,
+        None, "The torso. For images the default is smooth (for the Q-learners shallow, for ES "
+        "elu), and otherwise mlp.",
+        choices=("smooth", "shallow", "nature", "resnet", "slim", "elu", "mlp"), fixed=True,
         needs=("torso", None),
     )  # fmt: skip
     torso: str | None = setting(

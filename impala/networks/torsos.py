@@ -11,11 +11,13 @@ from impala.networks.normalizers import SubtractMean
 # (channels, kernel, stride) of each convolution, and the units after them.
 _CONVOLUTIONS = {
     "shallow": ([(16, 8, 4), (32, 4, 2)], 256),
+    "smooth": ([(16, 8, 4), (32, 4, 2)], 256),
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),
 }
 _SMALLEST_SIDE = 36  # for those kernels
 _LARGEST_SIDE = 128
 _FEW_INPUTS = 64
+_BLUR = 0.2  # the Gaussian's standard deviation, as a share of a kernel's side
 
 
 class _Residual(nn.Module):
@@ -27,6 +29,28 @@ class _Residual(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         change: Tensor = self.second(self.first(x.relu()).relu_())
         return x + change
+
+
+class SmoothConv2d(nn.Conv2d):
+    """A convolution whose kernels start smooth, and whose gradient the learners blur.
+
+    To a rough kernel, a ball that has moved by a pixel is another object, so each place must be
+    learned anew. A smooth one carries what it has learned to the places nearby.
+    """
+
+    blur: Tensor
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__(inputs, outputs, kernel, stride)
+        places = torch.arange(kernel)
+        along = torch.exp(-0.5 * ((places[:, None] - places) / (_BLUR * kernel)) ** 2)
+        along /= along.sum(1).mean()
+        self.register_buffer("blur", torch.kron(along, along), persistent=False)
+
+    def smooth(self, kernels: Tensor) -> None:
+        """Blur the weight or its gradient, in place."""
+        pixels = kernels.permute(0, 2, 3, 1)
+        pixels.copy_((self.blur @ pixels.flatten(1, 2)).view(pixels.shape))
 
 
 class _FlattenPixels(nn.Module):
@@ -45,6 +69,11 @@ class SideBySide(nn.ModuleList):
 
 def initialise(layer: nn.Conv2d | nn.Linear, gain: float) -> None:
     nn.init.orthogonal_(layer.weight, gain)
+    if isinstance(layer, SmoothConv2d):
+        weight = layer.weight.detach()
+        size = weight.norm()
+        layer.smooth(weight)
+        weight *= size / weight.norm()
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
 
@@ -103,14 +132,17 @@ def convolutional(name: str, shape: tuple[int, ...], normalize_features: bool) -
             layers += [nn.Conv2d(inputs, 32, 3, 2, padding=1), nn.ELU(inplace=True)]
     else:
         convolutions, units = _CONVOLUTIONS[name]
+        convolution = SmoothConv2d if name == "smooth" else nn.Conv2d
         for depth, (width, kernel, stride) in enumerate(convolutions):
             if min(sides) >= _SMALLEST_SIDE:
-                layers.append(nn.Conv2d(channels, width, kernel, stride))
+                layers.append(convolution(channels, width, kernel, stride))
             else:
                 stride = 2 if max(sides) >> depth > 8 else 1
                 layers.append(nn.Conv2d(channels, width, 3, stride, padding=1))
             layers.append(nn.ReLU(inplace=True))
             channels = width
+        if name == "smooth" and min(sides) >= _SMALLEST_SIDE:
+            layers.append(nn.AvgPool2d(3, 2, padding=1))
 
     layers.append(_FlattenPixels())
     with torch.no_grad():

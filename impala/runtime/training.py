@@ -32,7 +32,7 @@ from impala.runtime.arguments import resumed_algorithm
 from impala.runtime.learner_loop import Callback, LearnerLoop
 from impala.settings.yaml_file import read_configs
 from impala.storage import checkpoint as checkpoints
-from impala.storage.init_from import init_from
+from impala.storage.init_from import init_from, with_torso_of
 from impala.storage.replay_file import ReplayFile
 from impala.storage.run_files import RunFiles, absolute
 from impala.storage.saver import Saver
@@ -69,6 +69,8 @@ def run_training(keywords: dict[str, Any], config: Any, callback: Callback | Non
     require_wandb(settings.run.wandb_project)
     logdir = files.choose_logdir(settings)
     job, run = Job.create(settings.updated(logdir=str(logdir))), settings.run
+    if run.init_from and not files.checkpoint:
+        job = Job(with_torso_of(absolute(run.init_from), job.settings), job.spec)
     with compute_settings(run.learner_threads, run.deterministic), silenced(run.silent):
         training = _Training(job, files)
         if notice := implied_optimizer(given, settings):

@@ -16,6 +16,18 @@ from impala.networks.policy_network import PolicyNetwork
 from impala.settings.fields import settings_of
 from impala.storage import checkpoint as checkpoints
 
+_DEFAULT_TORSOS = ("smooth", "shallow")
+
+
+def with_torso_of(path: Path, settings: Settings) -> Settings:
+    """Where a default torso was chosen, the one of the two that the checkpoint has."""
+    if "network" in settings.given or settings.network.network not in _DEFAULT_TORSOS:
+        return settings
+    saved = checkpoints.load(path)
+    with checkpoints.reading_contents():
+        torso = saved["config"].get("network")
+    return settings.updated(network=torso) if torso in _DEFAULT_TORSOS else settings
+
 
 def init_from(path: Path, network: PolicyNetwork, settings: Settings) -> None:
     """Load the layers that fit, and say which those were. None of the checkpoint's code is run."""

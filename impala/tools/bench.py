@@ -31,7 +31,9 @@ class Options:
     """Benchmark"""
 
     game_name: str = setting("breakout", "The Atari game.")
-    network: str = setting("shallow", "The torso.", choices=("shallow", "nature", "resnet", "slim"))
+    network: str = setting(
+        "smooth", "The torso.", choices=("smooth", "shallow", "nature", "resnet", "slim")
+    )
     lstm: bool = setting(False, "With an LSTM.")
     device: str = setting("auto", "The learner's device.")
     seconds: float = setting(2.0, "Time for each measurement.", above=0)

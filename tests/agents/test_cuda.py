@@ -143,11 +143,12 @@ def test_the_other_algorithms_learn(algorithm, settings):
 @pytest.mark.parametrize(
     ("settings", "most_waits", "most_operations"),
     [
-        ({}, 1, 170),
-        ({"deterministic": True}, 1, 170),
+        ({"network": "shallow"}, 1, 170),
+        ({"network": "shallow", "deterministic": True}, 1, 170),
+        ({}, 1, 180),
         ({"algorithm": "r2d2", "warmup_steps": 200, "batch_size": 2}, 2, 1074),
     ],
-    ids=["impala", "deterministic", "r2d2"],
+    ids=["shallow", "deterministic", "smooth", "r2d2"],
 )
 def test_the_cost_of_an_update(settings, most_waits, most_operations, monkeypatch):
     from simulated_cuda import counts

@@ -38,7 +38,7 @@ def random_case(seed):
     shape = (*(4 * int(n) for n in random.integers(9, 22, 2)), int(random.choice([1, 2, 4, 8])))
     encoder = encoder_for(
         shape,
-        network=str(random.choice(["shallow", "nature"])),
+        network=str(random.choice(["smooth", "shallow", "nature"])),
         normalize_observations=bool(random.integers(4)),
         normalize_features=bool(random.integers(2)),
     )

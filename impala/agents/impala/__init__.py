@@ -14,6 +14,7 @@ IMPALA = Algorithm(
     learner_bytes,
     ImpalaActor,
     ImpalaLearner,
+    image_torso="smooth",
     multi_task=True,
     control_defaults=CONTROL_DEFAULTS,
 )

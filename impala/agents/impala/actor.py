@@ -10,6 +10,7 @@ from torch import Tensor
 from impala.agents.contracts import Actor
 from impala.agents.episodes import record_episodes
 from impala.agents.impala.config import ImpalaConfig
+from impala.agents.impala.exploration import Leaning
 from impala.agents.rollout import Rollout
 from impala.core.arrays import NO_ORDER, Arrays, ArraySpec, Layout, Order, allocate, episode_layout
 from impala.envs.batch import EnvBatch
@@ -47,6 +48,9 @@ class ImpalaActor(Actor):
         self._encode = StepEncoder(network.encoder) if skips else None
         self._splicer = _Splicer(unroll_layout(network, config, envs.count)) if envs.idles else None
         envs.handles_idle = True
+        self._leaning = None
+        if config.explore_after:
+            self._leaning = Leaning(config.explore_after, envs.size, network.spec.actions)
 
     def _value(self, features: Tensor) -> Tensor:
         task = [torch.from_numpy(self._envs.tasks)] if self._network.spec.tasks else []
@@ -65,18 +69,22 @@ class ImpalaActor(Actor):
                 self._splicer.add_played()
 
     def _unroll(self, arrays: Arrays) -> None:
-        network, rollout = self._network, self._rollout
+        network, rollout, leaning = self._network, self._rollout, self._leaning
         rows = {name: array.numpy() for name, array in arrays.items()}
         if network.spec.tasks:
             rollout.rotate()
             rows["task"][0] = self._envs.tasks
+            if leaning:
+                leaning.rotate(self._envs.count)
+        offsets = leaning.offsets[: self._envs.count].to(rollout.device) if leaning else None
         all_logits = []
         for t in range(self._length):
             for name, array in rollout.now.items():
                 rows[name][t] = array
             if t < len(rows["state"]):
                 arrays["state"][t] = rollout.state
-            all_logits.append(network.logits(rollout.features(), rollout.mask))
+            logits = network.logits(rollout.features(), rollout.mask)
+            all_logits.append(logits if offsets is None else logits + offsets)
             action = network.sample(all_logits[-1], rollout.generator).cpu().numpy()
             outcome, rows["final_value"][t] = rollout.step(action)
 
@@ -90,12 +98,17 @@ class ImpalaActor(Actor):
             rows[name][-1] = array
         actions = arrays["action"].to(rollout.device)
         arrays["log_prob"].copy_(network.distribution.log_prob(torch.stack(all_logits), actions))
+        if leaning:
+            leaning.update(arrays["reward"], rollout.generator)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._rollout.state_dict()
+        leaning = {"leaning": self._leaning.state_dict()} if self._leaning else {}
+        return self._rollout.state_dict() | leaning
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rollout.load_state_dict(state)
+        if self._leaning and "leaning" in state:
+            self._leaning.load_state_dict(state["leaning"])
 
 
 class _Splicer:

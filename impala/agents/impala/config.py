@@ -11,6 +11,7 @@ from impala.settings.fields import setting
 
 _RMSPROP = ("optimizer", "rmsprop")
 _FEW_GAMES = 3
+_SMALL_NETWORKS = (None, "smooth", "shallow", "mlp")
 
 
 def _scale(run: dict[str, Any]) -> int:
@@ -47,7 +48,12 @@ class ImpalaConfig:
     rho_bar: float = setting(1.0, "Cap on the importance weights.", above=0)
     c_bar: float = setting(1.0, "Cap on the trace coefficients.", above=0)
     entropy_cost: float = setting(0.0015, "Weight of the entropy bonus.", low=0)
-    baseline_cost: float = setting(0.5, "Weight of the value loss.", low=0)
+    explore_after: int = setting(
+        0, "Once an environment has paid no reward for this many steps, its policy leans towards "
+        "random discrete actions for a while; 0 is off. On Atari the default is 2,000.",
+        low=0, released=0, derive=lambda run: 2000 if run["atari"] and not run["continuous"] else 0,
+    )  # fmt: skip
+    baseline_cost: float = setting(0.5, "Weight of the value loss.", low=0, atari=1.0)
     bound_cost: float = setting(
         0.0, "Weight of the penalty on a continuous action's mean beyond its bounds.",
         low=0, released=0.0,
@@ -123,9 +129,9 @@ class ImpalaConfig:
     max_grad_norm: float = setting(40.0, "Clip on the summed loss's gradient; 0 is off.", low=0)
     bf16: bool = setting(
         True, "Run the learner's forward pass in bfloat16 where the GPU has it. It is off by "
-        "default for shallow and mlp, which are too small to gain.",
+        "default for smooth, shallow and mlp, which are too small to gain.",
         inherited=False, needs=("cuda", True),
-        derive=lambda run: run["network"] not in (None, "shallow", "mlp") or bool(run["torso"]),
+        derive=lambda run: run["network"] not in _SMALL_NETWORKS or bool(run["torso"]),
     )  # fmt: skip
     compile: bool = setting(
         False, "Compile the learner's encoder with torch.compile.",
@@ -137,8 +143,8 @@ class ImpalaConfig:
         inherited=False, needs=("cuda", True), derive=_only_built_in_parts,
     )  # fmt: skip
     skip_unchanged: bool = setting(
-        True, "On a CPU, run the convolutions of shallow and nature only where the image has "
-        "changed. The results are the same up to rounding.",
+        True, "On a CPU, run the convolutions of smooth, shallow and nature only where the image "
+        "has changed. The results are the same up to rounding.",
         inherited=False,
     )  # fmt: skip
 

@@ -46,6 +46,8 @@ class ImpalaLearner(Learner):
             network, config.optimizer, epsilon, config.decay, config.momentum,
             config.optimizer_kwargs,
         )  # fmt: skip
+        if config.explore_after and not network.spec.actions.counts:
+            raise InputError("--explore_after applies only to discrete actions")
         self._prediction = self._own_loss = None
         if config.prediction_cost:
             self._prediction = LossModule(
