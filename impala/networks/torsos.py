@@ -17,6 +17,7 @@ _CONVOLUTIONS = {
 _SMALLEST_SIDE = 36  # for those kernels
 _LARGEST_SIDE = 128
 _FEW_INPUTS = 64
+_FADE_UPDATES = 8000
 _BLUR = 0.2  # the Gaussian's standard deviation, as a share of a kernel's side
 
 
@@ -32,13 +33,14 @@ class _Residual(nn.Module):
 
 
 class SmoothConv2d(nn.Conv2d):
-    """A convolution whose kernels start smooth, and whose gradient the learners blur.
+    """A convolution whose kernels start smooth, and whose gradient is blurred early in a run.
 
     To a rough kernel, a ball that has moved by a pixel is another object, so each place must be
     learned anew. A smooth one carries what it has learned to the places nearby.
     """
 
     blur: Tensor
+    sharpness: Tensor  # the share of a gradient that is not blurred
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
         super().__init__(inputs, outputs, kernel, stride)
@@ -46,11 +48,14 @@ class SmoothConv2d(nn.Conv2d):
         along = torch.exp(-0.5 * ((places[:, None] - places) / (_BLUR * kernel)) ** 2)
         along /= along.sum(1).mean()
         self.register_buffer("blur", torch.kron(along, along), persistent=False)
+        self.register_buffer("sharpness", torch.zeros(()))
 
     def smooth(self, kernels: Tensor) -> None:
-        """Blur the weight or its gradient, in place."""
+        """Blur the weight or its gradient, in place. Each call blurs a little less."""
         pixels = kernels.permute(0, 2, 3, 1)
-        pixels.copy_((self.blur @ pixels.flatten(1, 2)).view(pixels.shape))
+        blurred = (self.blur @ pixels.flatten(1, 2)).view(pixels.shape)
+        torch.lerp(blurred, pixels, self.sharpness, out=pixels)
+        self.sharpness.add_(1 / _FADE_UPDATES).clamp_(max=1)
 
 
 class _FlattenPixels(nn.Module):

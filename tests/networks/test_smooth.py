@@ -36,6 +36,18 @@ def test_a_ball_that_moves_by_a_pixel_keeps_its_features(network, keeps):
     assert (likeness > 0.9) == keeps
 
 
+def test_the_blur_fades_out_and_a_resume_remembers_how_far():
+    layer, resumed = SmoothConv2d(1, 1, 4, 2), SmoothConv2d(1, 1, 4, 2)
+    sharp = torch.eye(4).view(1, 1, 4, 4)
+    layer.smooth(blurred := sharp.clone())
+    for expected in ((sharp + blurred) / 2, sharp, sharp):
+        for _ in range(4000):
+            layer.smooth(sharp.clone())
+        resumed.load_state_dict(layer.state_dict())
+        resumed.smooth(got := sharp.clone())
+        torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
 def test_the_learners_steps_are_smooth_too():
     roughnesses = {}
     for network in ("smooth", "shallow"):
