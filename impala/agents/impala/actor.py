@@ -49,8 +49,8 @@ class ImpalaActor(Actor):
         self._splicer = _Splicer(unroll_layout(network, config, envs.count)) if envs.idles else None
         envs.handles_idle = True
         self._leaning = None
-        if config.explore_after:
-            self._leaning = Leaning(config.explore_after, envs.size, network.spec.actions)
+        if after := getattr(config, "explore_after", 0):  # a user's algorithm need not have it
+            self._leaning = Leaning(after, envs.size, network.spec.actions)
 
     def _value(self, features: Tensor) -> Tensor:
         task = [torch.from_numpy(self._envs.tasks)] if self._network.spec.tasks else []

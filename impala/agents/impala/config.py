@@ -51,7 +51,8 @@ class ImpalaConfig:
     explore_after: int = setting(
         0, "Once an environment has paid no reward for this many steps, its policy leans towards "
         "random discrete actions for a while; 0 is off. On Atari the default is 2,000.",
-        low=0, released=0, derive=lambda run: 2000 if run["atari"] and not run["continuous"] else 0,
+        low=0, released=0,
+        derive=lambda run: 2000 if run["atari"] and not run["atari_continuous"] else 0,
     )  # fmt: skip
     baseline_cost: float = setting(0.5, "Weight of the value loss.", low=0, atari=1.0)
     bound_cost: float = setting(
