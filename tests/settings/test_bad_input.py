@@ -151,7 +151,7 @@ def test_another_runs_files_are_never_overwritten(refused):
     refused("--game_name breakout", "pong, not breakout", "--save_path")
     refused("--env CartPole-v1", "pong, not CartPole-v1")
     refused("--lstm", "lstm False, not True")
-    refused("--network nature", "shallow, not nature")
+    refused("--network nature", "smooth, not nature")
     refused("--load_path other.pt", "holds another run")
     refused("--save_path new.pt --logdir logs", "logs of another run")
 
