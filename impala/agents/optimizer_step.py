@@ -62,7 +62,7 @@ class OptimizerStep:
             weight.grad = None
         loss.backward()
         for layer in self._smoothed:
-            if layer.weight.grad is not None:
+            if lr is not None and layer.weight.grad is not None:
                 layer.smooth(layer.weight.grad)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))

@@ -60,6 +60,16 @@ def test_the_learners_steps_are_smooth_too():
     assert roughnesses["smooth"] < 0.25 < roughnesses["shallow"]
 
 
+@pytest.mark.parametrize("lr", [0, 1e-3])
+def test_the_blur_fades_only_with_real_steps(lr):
+    parts = Parts(game_name="breakout", envs_per_actor=2, batch_size=2, lr=lr)
+    sharpness = parts.network.encoder.torsos[0][0].sharpness
+    before = sharpness.item()
+    parts.learner.add(parts.chunk())
+    parts.learner.update(0)
+    assert (sharpness.item() > before) == bool(lr)
+
+
 @pytest.mark.slow
 def test_init_from_keeps_the_checkpoints_shallow_torso():
     flags = {"game_name": "pong", "actors": 0, "envs_per_actor": 1, "total_steps": 16}
