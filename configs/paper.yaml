@@ -25,6 +25,8 @@ bound_cost: 0
 separate_value: false
 replay_ratio: 0
 ratio_clip: 0
+clip_from: actor
+average_updates: 1
 prediction_cost: 0
 random_shift: 0
 normalize_observations: false

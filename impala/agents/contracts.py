@@ -55,6 +55,8 @@ class Learner(Orders, ABC):
 
     updates = 0
     saves_replay = False  # whether `replay_state` goes to a file beside the checkpoint
+    # If set, this plays and is the checkpoint's network. `state_dict` then saves the trained one.
+    acting_network: PolicyNetwork | None = None
 
     @abstractmethod
     def add(self, chunk: Chunk) -> Episodes:

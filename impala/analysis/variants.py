@@ -99,7 +99,8 @@ def _values(run: Run) -> dict[str, str]:
     for name, rules in _rules(_algorithm(run)).items():
         facts = run.settings | {"atari": run.is_atari}
         applies = rules.needs is None or facts.get(rules.needs[0]) == rules.needs[1]
-        if name not in values and applies and rules.derive is None:
+        is_known = rules.derive is None or rules.released is not None
+        if name not in values and applies and is_known:
             values[name] = _text(rules.released) if rules.released is not None else ""
             values[name] = values[name] or str(_default(run, name))
     ignored = INCIDENTAL | {"env", "game_name"}

@@ -100,6 +100,10 @@ class UnrollRing:
             batch |= table.unpack(table.bytes.index_select(1, columns))
         return batch
 
+    def overwrite(self, name: str, columns: Tensor, values: Tensor) -> None:
+        """Change one array of the unrolls at these places."""
+        self._arrays[name].index_copy_(1, columns, values)
+
     def take_fresh(self, count: int) -> Arrays:
         return self.gather(self.fresh_columns(count))
 

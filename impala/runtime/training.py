@@ -87,6 +87,7 @@ class _Training:
         if job.settings.run.init_from and not files.checkpoint:
             init_from(absolute(job.settings.run.init_from), network, job.settings)
         self._learner = learner = job.build_learner(network, new_run=not files.checkpoint)
+        self._acting = learner.acting_network or network
         self._metrics = Metrics(job.spec.frames_per_step, job.spec.tasks, job.settings.env.is_atari)
         self._stop = StopSignal()
         self._replay_file = ReplayFile(learner, files.run_id) if learner.saves_replay else None
@@ -98,14 +99,14 @@ class _Training:
             files.label(settings, files.checkpoint and files.checkpoint["config"])
             saved_actors = self._restore()
             exact = run.deterministic or settings.algorithm.repeatable
-            self._weights = HostWeights(self._network, exact)
+            self._weights = HostWeights(self._acting, exact)
             # Entered first, so that a second signal cannot cut the clean-up short.
             stack.enter_context(self._stop.listening())
             self._actors = stack.enter_context(contextlib.closing(self._connect_actors()))
             if saved_actors is not None:
                 with checkpoints.reading_contents():
                     self._actors.load_state_dict(saved_actors)
-            evaluator = stack.enter_context(contextlib.closing(Evaluator(self._job, self._network)))
+            evaluator = stack.enter_context(contextlib.closing(Evaluator(self._job, self._acting)))
             checkpoints.require_readable(checkpoints.encode(self._checkpoint()))
 
             stack.enter_context(files.claim())
@@ -222,7 +223,7 @@ class _Training:
             "unset": settings.unset(),
             "step": step,
             "learner": self._learner.state_dict(),
-            "network": self._network.state_dict(),
+            "network": self._acting.state_dict(),
             "env_spec": self._job.spec.to_dict(),
             "actors": self._actors.state_dict() if settings.takes_turns else None,
             "metrics": self._metrics.state_dict(),

@@ -91,7 +91,7 @@ def _learner_fps(job: Job, chunk: Chunk, seconds: float) -> float:
     """The frames a second that a learner takes in, with its replay and its copies to the host."""
     network, run = job.build_network(), job.settings.run
     learner = job.build_learner(network)
-    weights = HostWeights(network, exact=False)
+    weights = HostWeights(learner.acting_network or network, exact=False)
 
     def learn() -> None:
         learner.add(chunk)

@@ -155,7 +155,8 @@ def test_the_cost_of_an_update(settings, most_waits, most_operations, monkeypatc
 
     monkeypatch.setattr("impala.transport.host_weights._SECONDS_BETWEEN_COPIES", 0)
     parts = Parts(game_name="pong", device="cuda", **settings)
-    host = HostWeights(parts.network, exact="deterministic" in settings)
+    acting = parts.learner.acting_network or parts.network
+    host = HostWeights(acting, exact="deterministic" in settings)
     chunks = [parts.chunk() for _ in range(8)]
     totals = []
     for _ in updates(parts, iter(chunks), 8):

@@ -168,7 +168,22 @@ def test_a_run_from_two_cores_gets_a_larger_batch_on_sixteen(algorithm, capsys):
 
 def test_many_environments_do_not_thin_out_the_updates():
     few, many = (settings_for(actors=2, envs_per_actor=n, device="cpu").agent for n in (8, 60))
-    assert few == many
+    assert vars(few) | {"replay_ratio": 2} == vars(many)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ratio"),
+    [
+        ({"actors": 4}, 1),
+        ({"actors": 5}, 2),
+        ({"actors": 8, "learner_threads": 8}, 1),
+        ({"actors": 0, "envs_per_actor": 33}, 2),
+        ({"actors": 15, "env": "CartPole-v1"}, 1),
+    ],
+)
+def test_images_from_many_environments_are_replayed_more(settings, ratio):
+    sizes = {"device": "cpu", "learner_threads": 1} | settings
+    assert settings_for(**sizes).agent.replay_ratio == ratio
 
 
 class Paid(Cue):

@@ -140,6 +140,30 @@ def test_rewards_are_not_clipped_outside_atari(keywords, target):
     torch.testing.assert_close(loss.value_targets, torch.full_like(loss.value_targets, target))
 
 
+@pytest.mark.parametrize("clip_from", ["learner", "actor"])
+def test_the_ratio_clip_counts_from_the_policy_that_is_named(batches, clip_from):
+    settings = {"replay_ratio": 6, "lr": 0.02, "normalize_values": False}
+    parts = Parts(env="CartPole-v1", clip_from=clip_from, **settings)
+    chunk = parts.chunk()
+    chunk.arrays["log_prob"] += torch.linspace(-1, 1, 16)[:, None]  # as from an actor that lags
+    chunk.arrays["reward"][:] = torch.randn(16, 8, generator=torch.Generator().manual_seed(0))
+    parts.learner.add(chunk)
+    while parts.learner.ready():
+        parts.learner.update(0)
+
+    first, first_terms = batches[0]
+    start = first_terms.log_probs.detach() if clip_from == "learner" else first["log_prob"]
+    counts = []
+    for batch, terms in batches:
+        order = [first["reward"][0].tolist().index(x) for x in batch["reward"][0].tolist()]
+        ratios = (terms.log_probs.detach() - start[:, order]).exp()
+        clipped = torch.where(terms.advantages > 0, ratios > 1.3, ratios < 0.7)
+        torch.testing.assert_close(terms.policy_weights, terms.pg_advantages * ~clipped)
+        counts.append(int(clipped.sum()))
+    assert len(counts) == 7 and counts[-1] > 0
+    assert (counts[0] == 0) == (clip_from == "learner")
+
+
 def test_the_papers_loss_is_the_sum_of_its_three_terms():
     parts = Parts(config="paper", env="CartPole-v1", network="mlp")
     batch, network = parts.chunk().arrays, parts.network

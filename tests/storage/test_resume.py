@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 import impala
 from benchmarks.watching import wait_for
@@ -62,6 +63,20 @@ def test_an_exact_resume_in_one_process():
     impala.train(**EXACT, actors=0, total_steps=900, save_path="unbroken.pt", logdir="unbroken")
     impala.train(**EXACT, actors=0, total_steps=400, logdir="logs")
     impala.train(total_steps=900)
+    assert_same_run("checkpoint.pt", "logs")
+
+
+@pytest.mark.slow
+def test_a_run_from_before_clip_from_and_averaging_resumes_exactly():
+    flags = EXACT | {"actors": 0, "clip_from": "actor", "average_updates": 1}
+    impala.train(**flags, total_steps=500, save_path="unbroken.pt", logdir="unbroken")
+    impala.train(**flags, total_steps=250, logdir="logs")
+    old = load()
+    for name in ("clip_from", "average_updates"):
+        del old["config"][name]
+        old["given"].remove(name)
+    torch.save(old, "checkpoint.pt")
+    impala.train(total_steps=500)
     assert_same_run("checkpoint.pt", "logs")
 
 

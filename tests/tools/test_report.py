@@ -130,6 +130,15 @@ def test_labels_name_a_preset_or_else_what_differs(report):
     assert {row["variant"] for row in result["aggregates"]} == set(variants)
 
 
+def test_a_run_from_before_a_derived_setting_is_another_variant(report):
+    settings = settings_for(actors=2).plain_values()
+    write_run("new", {100: 1}, **settings)
+    del settings["average_updates"]
+    write_run("old", {100: 1}, **settings)
+    labels = {Path(row["runs"][0]).name: row["variant"] for row in report()["rows"]}
+    assert labels == {"old": "average_updates=1", "new": "average_updates=64"}
+
+
 def test_users_text_stays_text_in_the_table(cli):
     for index, text in enumerate(("a|b", "<b>\n*c*")):
         write_run(index, {10: index}, env="My-v0", env_kwargs={"x": text})

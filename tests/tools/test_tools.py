@@ -36,8 +36,10 @@ def test_eval_prints_one_json_object_and_repeats_with_its_seed(program, cli):
 
 @pytest.mark.slow
 def test_a_new_process_gets_the_learners_logits_from_the_checkpoint_alone(monkeypatch):
-    built, build = [], Job.build_network
-    monkeypatch.setattr(Job, "build_network", lambda job: built.append(build(job)) or built[-1])
+    built, build = [], Job.build_learner
+    monkeypatch.setattr(
+        Job, "build_learner", lambda *args, **more: built.append(build(*args, **more)) or built[-1]
+    )
     train_briefly(game_name="pong", device="cpu")
     observation = Parts(game_name="pong").chunk().arrays["observation"][-1, :1]
     np.save("observation.npy", observation[0])
@@ -46,7 +48,7 @@ def test_a_new_process_gets_the_learners_logits_from_the_checkpoint_alone(monkey
         "policy.act(numpy.load('observation.npy')); print(policy.logits.tolist())"
     )
     logits = json.loads(subprocess.check_output([sys.executable, "-c", script], env=ENVIRON))
-    learners = built[0]
+    learners = built[0].acting_network
     expected = learners.logits(learners.encoder({"observation": observation}))[0].detach()
     assert learners.encoder.inputs[0].normalizer.mean.any()
     np.testing.assert_allclose(logits, expected, atol=1e-5)

@@ -19,6 +19,14 @@ def _scale(run: dict[str, Any]) -> int:
     return max(batch_scale(run), min(count_games(run), _FEW_GAMES))
 
 
+def _replay_ratio(run: dict[str, Any]) -> float:
+    """Many environments act on older weights, and more replay makes up for that."""
+    envs = max(1, int(run["actors"])) * int(run["envs_per_actor"])
+    for_images = 3.0 if run["cuda"] else 2.0 if envs > 32 * _scale(run) else 1.0
+    # Asking about images opens the environment, so that comes last.
+    return for_images if for_images > 1 and run["images"] else 1.0
+
+
 def _replay_batches(run: dict[str, Any]) -> int:
     """Recent Atari frames are too alike, so replay reaches far, unless checkpoints must hold it."""
     if run["atari"] and not run["deterministic"]:
@@ -86,9 +94,9 @@ class ImpalaConfig:
         0, "The learner moves each image by up to this many pixels at random.", low=0, high=64
     )
     replay_ratio: float = setting(
-        1.0, "Updates on recent unrolls for each fresh one. For images on a GPU the default is 3.",
-        low=0, derive=lambda run: 3.0 if run["cuda"] and run["images"] else 1.0,
-        follows_machine=True,
+        1.0, "Updates on recent unrolls for each fresh one. For images the default is 3 on a GPU, "
+        "and 2 on a CPU with more than 4 environments for each unroll of the default batch.",
+        low=0, derive=_replay_ratio, follows_machine=True,
     )  # fmt: skip
     replay_batches: int = setting(
         16, "How many batches back a replayed unroll may be. On Atari, unless deterministic, "
@@ -96,8 +104,19 @@ class ImpalaConfig:
         low=1, derive=_replay_batches, follows_machine=True,
     )  # fmt: skip
     ratio_clip: float = setting(
-        0.3, "No policy gradient once π/μ has moved this far from 1 in its direction; 0 is off.",
+        0.3, "No policy gradient once an action's probability has moved by this share in the "
+        "gradient's direction; 0 is off.",
         low=0,
+    )  # fmt: skip
+    clip_from: str = setting(
+        "learner", "Where ratio_clip counts from: the learner's policy when it first saw the "
+        "unroll, or the actor's, as in PPO.",
+        choices=("learner", "actor"), released="actor",
+    )  # fmt: skip
+    average_updates: int = setting(
+        1, "Play with a running average of the weights over about this many updates; 1 is off. "
+        "On Atari the default is 64, except with a torso of your own.",
+        low=1, released=1, derive=lambda run: 64 if run["atari"] and not run.get("torso") else 1,
     )  # fmt: skip
     optimizer: str = setting(
         "muon", "Or any torch.optim.Optimizer, as module:Class. "

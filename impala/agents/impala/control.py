@@ -20,6 +20,7 @@ CONTROL_DEFAULTS: dict[str, Any] = {
     "normalize_advantages": True,
     "replay_ratio": 9.0,
     "ratio_clip": 0.2,
+    "clip_from": "actor",
     "optimizer": "adam",
     "lr": lambda run: round(1e-3 * math.sqrt(batch_scale(run)), 5),
     "max_grad_norm": 0.0,

@@ -1,5 +1,6 @@
 """The IMPALA learner: batches unrolls, replays recent ones, and takes the optimiser's steps."""
 
+import copy
 import statistics
 from collections import deque
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from impala.core.user_code import name_code
 from impala.networks.actor_critic import ActorCritic
 from impala.networks.changed_pixels import UnrollEncoder, suits
 from impala.networks.encoder import Encode
+from impala.optim.averaging import WeightAverage
 from impala.optim.optimizers import Adam, lr_factor
 from impala.replay.unrolls import UnrollRing
 
@@ -48,6 +50,10 @@ class ImpalaLearner(Learner):
         )  # fmt: skip
         if config.explore_after and not network.spec.actions.counts:
             raise InputError("--explore_after applies only to discrete actions")
+        self._average = None
+        if config.average_updates > 1:
+            self.acting_network = copy.deepcopy(network)
+            self._average = WeightAverage(self.acting_network, network, config.average_updates)
         self._prediction = self._own_loss = None
         if config.prediction_cost:
             self._prediction = LossModule(
@@ -62,6 +68,9 @@ class ImpalaLearner(Learner):
             self._balance = TaskBalance(tasks).to(device)
         layout = context.layout | {"version": ArraySpec((1, envs), torch.int64)}
         layout.pop("episode_info", None)
+        self._proximal = config.clip_from == "learner"
+        if self._proximal:
+            layout["proximal_log_prob"] = layout["log_prob"]
         self._ring = UnrollRing(layout, _ring_capacity(config, envs), device)
         self._generator = torch.Generator().manual_seed(context.seed)
         self._replays_owed, self._chunk_size = 0.0, envs
@@ -94,7 +103,8 @@ class ImpalaLearner(Learner):
 
     def add(self, chunk: Chunk) -> Episodes:
         versions = torch.full_like(chunk.arrays["episode_length"][:1], chunk.version)
-        self._ring.add(chunk.arrays | {"version": versions})
+        log_probs = chunk.arrays["log_prob"]
+        self._ring.add(chunk.arrays | {"version": versions, "proximal_log_prob": log_probs})
         self._fresh_versions += [chunk.version] * versions.numel()
         return episodes_in(chunk, self._network.spec.tasks)
 
@@ -135,6 +145,8 @@ class ImpalaLearner(Learner):
             results = self._graphs[fresh]()
         else:
             results = self._learn(fresh, lr or None)
+        if self._average and lr > 0:
+            self._average.update(self.updates)
         self._reads.start(results, _Update(self.updates, self._scalars, known))
         self.updates += 1
         return self._finished_metrics()
@@ -142,8 +154,11 @@ class ImpalaLearner(Learner):
     def _learn(self, fresh: bool, lr: float | Tensor | None) -> Tensor:
         """All the device's work for one update. Returns what the metrics need, as one vector."""
         network, config, batch = self._network, self._config, self._ring.gather(self._columns)
+        is_proximal = fresh and self._proximal  # then the policy has not moved yet
         with network.encoder.using(self._encode):
-            terms = impala_loss(network, batch, config, self._bf16, self._balance)
+            terms = impala_loss(network, batch, config, self._bf16, self._balance, not is_proximal)
+        if is_proximal:
+            self._ring.overwrite("proximal_log_prob", self._columns, terms.log_probs.detach())
         if self._prediction:
             prediction_loss = self._prediction(terms)
             terms.log("prediction_loss", prediction_loss / terms.values.numel())
@@ -189,6 +204,8 @@ class ImpalaLearner(Learner):
         state |= {key: module.state_dict() for key, module in self._loss_modules().items()}
         if self._balance:
             state["balance"] = dict(self._balance.state_dict())
+        if self._average:
+            state["trained_network"] = dict(self._network.state_dict())
         if self._context.exact:
             state |= {"ring": self._ring.state_dict(), "replays_owed": self._replays_owed}
         return state
@@ -197,6 +214,10 @@ class ImpalaLearner(Learner):
         self.updates = state["updates"]
         self._generator.set_state(state["generator"])
         self._optimizer.load_state_dict(state)
+        if self.acting_network:  # the checkpoint's network is loaded first, and is the average
+            self.acting_network.load_state_dict(self._network.state_dict())
+            if "trained_network" in state:
+                self._network.load_state_dict(state["trained_network"])
         for key, module in self._loss_modules().items():
             module.load_state_dict(state.get(key))
         if self._balance and "balance" in state:

@@ -71,8 +71,12 @@ def impala_loss(
     config: ImpalaConfig,
     bf16: bool = False,
     balance: TaskBalance | None = None,
+    clip: bool = True,
 ) -> LossTerms:
-    """The policy gradient, baseline and entropy terms of Espeholt et al. 2018."""
+    """The policy gradient, baseline and entropy terms of Espeholt et al. 2018.
+
+    `--ratio_clip` counts from the batch's `proximal_log_prob`, or without that from the actor's.
+    """
     first, task, mask = batch["first"], batch.get("task"), batch.get("action_mask")
     inputs = {name: batch[name] for name in network.input_layout()}
     with torch.autocast(first.device.type, torch.bfloat16, enabled=bf16):
@@ -97,7 +101,13 @@ def impala_loss(
 
     spread = network.value.spread_of(task)
     unit = spread if balance is None else spread / balance(task)
-    weights = _policy_weights(advantages / unit, log_rhos.exp(), config)
+    rhos = log_rhos.exp()
+    weights = _policy_weights(advantages / unit, rhos, config)
+    if clip and config.ratio_clip:
+        # Without this guard, replay pushes the same actions again and again until entropy is gone.
+        proximal = batch.get("proximal_log_prob")
+        ratios = rhos if proximal is None else (log_probs.detach() - proximal).exp()
+        weights = weights * ((ratios - 1) * weights.sign() <= config.ratio_clip)
     errors = (values - targets) / spread
     gains = (weights * log_probs).add(entropy, alpha=config.entropy_cost)
     if config.bound_cost and (reals := len(network.spec.actions.low)):
@@ -114,11 +124,7 @@ def impala_loss(
 def _policy_weights(advantages: Tensor, rhos: Tensor, config: ImpalaConfig) -> Tensor:
     if config.normalize_advantages and advantages.numel() > 1:
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-6)
-    weights = rhos.clamp(max=config.rho_bar) * advantages
-    if config.ratio_clip:
-        # Without this guard, replay pushes the same actions again and again until entropy is gone.
-        weights = weights * ((rhos - 1) * advantages.sign() <= config.ratio_clip)
-    return weights
+    return rhos.clamp(max=config.rho_bar) * advantages
 
 
 @np.errstate(all="ignore")  # the learner reports what is not finite
