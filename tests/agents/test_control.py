@@ -51,6 +51,29 @@ def test_a_checkpoint_from_before_these_settings_resumes_with_its_own_network():
     assert load()["config"].items() >= (plain | sizes | {"mlp_activation": "tanh"}).items()
 
 
+def test_a_checkpoint_with_the_released_defaults_keeps_them():
+    released = {"rho_bar": 2, "c_bar": 2, "vtrace_lambda": 0.95}
+    released |= {"bound_cost": 0.1, "normalize_advantages": True}
+    step = impala.train(env="Pendulum-v1", actors=0, total_steps=8).step
+    old = load()
+    old["config"] |= released
+    torch.save(old, "checkpoint.pt")
+    assert impala.train(env="Pendulum-v1", actors=0, total_steps=step + 8).step > step
+    assert load()["config"].items() >= released.items()
+
+
+def test_value_targets_stay_possible_when_replay_has_made_every_action_likelier():
+    parts = Parts(env="Pendulum-v1")
+    with torch.no_grad():
+        parts.network.value.linear.weight.zero_()
+    batch, config = parts.chunk().arrays, parts.settings.agent
+    batch["log_prob"] -= 0.5
+    batch["reward"].fill_(1)
+    targets = impala_loss(parts.network, batch, config).value_targets
+    whole_return = sum(config.gamma**t for t in range(config.length))
+    assert targets.max().item() == pytest.approx(whole_return, rel=1e-4)
+
+
 def test_a_separate_value_shares_no_weight_with_the_policy():
     parts = Parts(env="Pendulum-v1")
     terms = impala_loss(parts.network, parts.chunk().arrays, parts.settings.agent)

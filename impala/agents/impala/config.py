@@ -54,7 +54,9 @@ class ImpalaConfig:
         0.9, "V-trace's λ.", low=0, high=1, aliases=("lambda", "lambda_")
     )
     rho_bar: float = setting(1.0, "Cap on the importance weights.", above=0)
-    c_bar: float = setting(1.0, "Cap on the trace coefficients.", above=0)
+    c_bar: float = setting(
+        1.0, "Cap on the trace coefficients. Above 1, long unrolls can get huge targets.", above=0
+    )
     entropy_cost: float = setting(0.0015, "Weight of the entropy bonus.", low=0)
     explore_after: int = setting(
         0, "Once an environment has paid no reward for this many steps, its policy leans towards "
