@@ -8,8 +8,9 @@ BIN := .venv/bin
 train: .venv/.ready
 	$(BIN)/python main.py $(ARGS)
 
+# Many tests wait on processes and servers, so it takes three at a time to keep two cores busy.
 test: .venv/.dev-ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/.dev-ready
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@ import importlib.util
 import os
 import signal
 
-# Two tests share two cores, so a thread that spins while it waits takes the other's time.
+# Tests share the cores, so a thread that spins while it waits takes the others' time.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
