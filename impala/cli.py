@@ -10,6 +10,7 @@ from types import FrameType
 from impala import __version__
 from impala.api import train
 from impala.core.errors import InputError, Interrupted, RunError, did_you_mean
+from impala.core.processes import import_torch
 
 _TOOLS = {"eval": "evaluate"} | {
     name: name for name in ("plot", "sweep", "report", "export", "bench", "actor")
@@ -52,6 +53,7 @@ def _run(arguments: list[str]) -> int:
 
     # An exception raised inside PyTorch's import can be swallowed or end in an abort.
     _on_signals(lambda number, frame: os._exit(128 + number))
+    import_torch()
     module = f"impala.tools.{_TOOLS[command]}" if command in _TOOLS else "impala.runtime.training"
     tool = importlib.import_module(module)
     from impala.experiment.config import Shorthands

@@ -6,6 +6,8 @@ A child imports this module before PyTorch, so it must stay light.
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -30,6 +32,15 @@ def exit_if_importing_main() -> None:
     """End a child that has reached `train` while it imports a script without a guard."""
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         os._exit(MISSING_GUARD_STATUS)
+
+
+def import_torch() -> None:
+    """Import PyTorch, and spare the garbage collector its many objects, now and at exit."""
+    if "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
 
 
 def spawn(target: Callable[..., None], *args: Any, name: str) -> BaseProcess:
@@ -87,10 +98,10 @@ class _Tether:
     """Takes effect as it is unpickled, ahead of the arguments whose imports take seconds."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _die_with_parent, (os.getpid(),)
+        return _begin_child, (os.getpid(),)
 
 
-def _die_with_parent(parent: int) -> None:
+def _begin_child(parent: int) -> None:
     faulthandler.enable()  # a crash in native code still shows where it happened
     if sys.platform == "linux":  # this also ends a child that is stopped or stuck
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -98,6 +109,7 @@ def _die_with_parent(parent: int) -> None:
         threading.Thread(target=_watch_parent, args=(parent,), daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
+    import_torch()
 
 
 def _watch_parent(parent: int) -> None:
