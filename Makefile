@@ -9,8 +9,9 @@ train: .venv/.ready
 	$(BIN)/python main.py $(ARGS)
 
 # Many tests wait on processes and servers, so it takes three at a time to keep two cores busy.
+# Reordering would start the files with few tests last, and those take longest.
 test: .venv/.dev-ready
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev-ready
 	$(BIN)/ruff check .

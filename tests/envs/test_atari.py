@@ -107,7 +107,7 @@ def test_a_lost_life_cuts_the_return_but_not_the_game():
 def test_space_invaders_logs_the_raw_score_of_all_lives():
     impala.train(
         game_name="SpaceInvaders", actors=0, envs_per_actor=1, total_steps=3000, lr=0,
-        replay_ratio=0, logdir="logs",
+        replay_ratio=0, learner_threads=1, logdir="logs",
     )  # fmt: skip
     episodes = read_metrics(key="episode_return")
     assert episodes
