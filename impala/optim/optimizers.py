@@ -191,10 +191,13 @@ class RMSProp(Optimizer):
         torch._foreach_sub_(weights, velocities)
 
 
-def lr_factor(schedule: str, step: int, total_steps: int, decay_steps: int) -> float:
+def lr_factor(
+    schedule: str, step: int, total_steps: int, decay_steps: int, floor: float = 0.25
+) -> float:
     """What a schedule multiplies the learning rate by at `step`."""
     if schedule == "linear":
         return max(0.0, 1 - step / total_steps)
     if schedule == "inverse_sqrt":
-        return max(0.25, 1 / math.sqrt(1 + step / decay_steps))
+        age = 1 + step / decay_steps
+        return max(floor, min(1 / math.sqrt(age), 4 / age))  # the two meet at a quarter
     return 1.0

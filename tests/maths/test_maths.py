@@ -101,6 +101,9 @@ def test_schedules():
     assert [lr_factor("linear", step, 100, 1) for step in (0, 25, 130)] == [1, 0.75, 0]
     assert lr_factor("inverse_sqrt", 30, 100, 10) == 0.5
     assert lr_factor("constant", 30, 100, 10) == 1
+    steps = (30, 150, 310, 630, 10**9)
+    assert [1 / lr_factor("inverse_sqrt", step, 1, 10) for step in steps] == [2, 4, 4, 4, 4]
+    assert [1 / lr_factor("inverse_sqrt", x, 1, 10, 1 / 16) for x in steps] == [2, 4, 8, 16, 16]
 
 
 def test_distributions_match_pytorchs():

@@ -81,6 +81,28 @@ def test_a_run_from_before_clip_from_and_averaging_resumes_exactly():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "recorded", "share"),
+    [
+        ({"game_name": "pong"}, True, 1 / 16),
+        ({"game_name": "pong"}, False, 1 / 4),
+        ({"game_name": "pong,boxing"}, True, 1 / 4),
+        ({"env": "CartPole-v1"}, True, 1 / 4),
+    ],
+)
+def test_where_the_learning_rate_of_a_long_run_ends(task, recorded, share):
+    """A checkpoint that has not `recorded` a floor keeps the one that it was trained with."""
+    sizes = {"actors": 0, "envs_per_actor": 2, "batch_size": 2, "learner_threads": 1}
+    impala.train(**task, **sizes, total_steps=32, lr=0.001, logdir="logs")
+    saved = load() | {"step": 10**7}
+    if not recorded:
+        del saved["config"]["lr_floor"]
+    torch.save(saved, "checkpoint.pt")
+    impala.train(total_steps=10**7 + 64)
+    assert read_metrics(key="lr")[-1]["lr"] == pytest.approx(0.001 * share)
+
+
+@pytest.mark.slow
 def test_the_seed_decides_the_weights_of_any_environment(capsys):
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         impala.train(

@@ -137,13 +137,19 @@ class ImpalaConfig:
     lr_schedule: str = setting(
         "inverse_sqrt",
         "linear reaches 0 at total_steps. inverse_sqrt divides lr by "
-        "√(1 + step / lr_decay_steps), at most by 4.",
+        "√(1 + step / lr_decay_steps). Below a quarter it falls as 1 / step, down to lr_floor.",
         choices=("constant", "linear", "inverse_sqrt"),
     )  # fmt: skip
     lr_decay_steps: int = setting(
         100_000, "See lr_schedule. The default is 100,000 for each of up to 3 games.",
         low=1, needs=("lr_schedule", "inverse_sqrt"),
         derive=lambda run: 100_000 * min(count_games(run), _FEW_GAMES),
+    )  # fmt: skip
+    lr_floor: float = setting(
+        0.25, "The share of lr at which inverse_sqrt stops falling. On a single Atari game the "
+        "default is 0.0625.",
+        low=0, high=1, needs=("lr_schedule", "inverse_sqrt"), released=0.25,
+        derive=lambda run: 0.0625 if run["atari"] and count_games(run) == 1 else 0.25,
     )  # fmt: skip
     decay: float = setting(0.99, "RMSProp's moving average.", low=0, high=1, needs=_RMSPROP)
     momentum: float = setting(0.0, "RMSProp's momentum.", low=0, high=1, needs=_RMSPROP)

@@ -121,8 +121,10 @@ class ImpalaLearner(Learner):
 
     def update(self, step: int) -> dict[str, float]:
         config, fresh = self._config, self._replays_owed < 1
-        total_steps = self._context.total_steps
-        lr = config.lr * lr_factor(config.lr_schedule, step, total_steps, config.lr_decay_steps)
+        lr = config.lr * lr_factor(
+            config.lr_schedule, step, self._context.total_steps, config.lr_decay_steps,
+            config.lr_floor,
+        )  # fmt: skip
         known = {"lr": lr}
         if fresh:
             columns = self._ring.fresh_columns(config.batch_size)
