@@ -25,6 +25,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _time_for_the_last_evaluation(monkeypatch):
+    """On busy cores an evaluation can outlast the usual wait, and its row would be missing."""
+    monkeypatch.setattr("impala.evaluation.evaluator._WAIT_AT_THE_END_SECONDS", 200.0)
+
+
 @pytest.fixture
 def program():
     """Starts the program, and kills what is left of it after the test."""

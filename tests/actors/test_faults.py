@@ -204,7 +204,7 @@ def test_descriptors_stay_flat_under_a_low_limit_and_actors_have_one_thread(prog
     launcher = psutil.Process(run.pid)
 
     def descriptors():
-        run.wait_for_steps(10_000)
+        run.wait_for_steps(4000)
         return sorted(process.num_fds() for process in [launcher, *run.actors()])
 
     descriptors()

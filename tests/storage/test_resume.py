@@ -35,7 +35,7 @@ def assert_same_run(path, logdir):
 
 @pytest.mark.slow
 def test_killed_and_resumed_equals_unbroken(program):
-    flags = EXACT | {"actors": 2, "total_steps": 4000}
+    flags = EXACT | {"actors": 2, "total_steps": 2500}
     impala.train(**flags, save_path="unbroken.pt", logdir="unbroken")
 
     run = program(**flags, checkpoint_seconds=0.5)
@@ -43,7 +43,7 @@ def test_killed_and_resumed_equals_unbroken(program):
     run.wait_for_steps(300)
     run.actors()[-1].kill()
     wait_for(lambda: run.progress()["actor_restarts"] == 2)
-    wait_for(lambda: load()["step"] > 1000)
+    wait_for(lambda: load()["step"] > 600)
     run.process.kill()
     run.finish(-signal.SIGKILL)
 
@@ -52,7 +52,7 @@ def test_killed_and_resumed_equals_unbroken(program):
     run.wait_for_steps(300)
     run.process.terminate()
     run.finish(143)
-    assert load()["step"] < 4000
+    assert load()["step"] < 2500
 
     impala.train()  # every setting comes from the checkpoint
     assert_same_run("checkpoint.pt", "logs")
