@@ -74,8 +74,9 @@ def test_wandb_holds_the_episodes_of_the_log_across_a_kill_and_resumes(wandb, pr
 
 
 @pytest.mark.slow
-def test_sync_tensorboard_records_the_episodes(wandb):
+def test_sync_tensorboard_records_the_episodes(wandb, request):
     with wandb.init(project="test", sync_tensorboard=True):
+        request.addfinalizer(wandb.tensorboard.unpatch)  # W&B's patch outlives its run
         impala.train(**SMALL, total_steps=500)
     returns = [row["episode_return"] for row in read_metrics(key="episode_return")]
     assert returns and [row["episode/return"] for row in history("episode/return")] == returns
