@@ -28,6 +28,11 @@ def assert_all_gone(processes):
     wait_for(lambda: not any(map(is_running, processes)), seconds=10)
 
 
+def shared_memory_inodes(processes):
+    maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in processes)
+    return {int(line.split()[4]) for line in maps.splitlines() if " /dev/shm/" in line}
+
+
 @pytest.mark.slow
 def test_training_goes_on_after_50_kills_at_random_moments(program):
     run, chance, killed = program(env=CARTPOLE), random.Random(0), set()
@@ -150,7 +155,6 @@ def test_ctrl_c_is_prompt_at_any_moment(program, moment):
 @pytest.mark.slow
 @linux_only
 def test_sigkill_leaves_nothing_and_the_same_command_goes_on(program):
-    shared_memory = set(os.listdir("/dev/shm"))
     flags = {"env": "toy_envs:Counter-v0", "env_kwargs": {"length": 50}, "checkpoint_seconds": 2}
     run = program(**flags)
     wait_for(
@@ -159,10 +163,12 @@ def test_sigkill_leaves_nothing_and_the_same_command_goes_on(program):
         )
     )
     children = run.children()
+    # Only this run's files count, because other tests use /dev/shm meanwhile.
+    mapped = shared_memory_inodes([run, *children])
     run.actors()[0].suspend()
     run.process.kill()
     assert_all_gone(children)
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert mapped and not [entry for entry in os.scandir("/dev/shm") if entry.inode() in mapped]
 
     saved, before = load()["step"], read_metrics()
     with open("logs/metrics.jsonl", "a") as log:
