@@ -97,7 +97,9 @@ class LateReads(Generic[Note]):
             return
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         host.copy_(tensor.detach(), non_blocking=True)
-        event = torch.cuda.current_stream(tensor.device).record_event()
+        # A wait for it sleeps. By default it would spin, on a core that an actor could use.
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(tensor.device))
         self._pending.append((host, event, note))
 
     def finished(self, wait: bool = False) -> Iterator[tuple[Tensor, Note]]:
