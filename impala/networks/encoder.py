@@ -160,11 +160,14 @@ class Encoder(nn.Module):
 
 def _shifted(images: Tensor, shifts: Tensor) -> Tensor:
     """Images [N, C, H, W], each moved by its own offset, with the edges repeated."""
-    each, rows, columns = (torch.arange(images.shape[i], device=images.device) for i in (0, 2, 3))
-    rows = (rows + shifts[0, :, None]).clamp(0, len(rows) - 1)
-    columns = (columns + shifts[1, :, None]).clamp(0, len(columns) - 1)
-    pixels = images.permute(0, 2, 3, 1)[each[:, None, None], rows[:, :, None], columns[:, None, :]]
-    return pixels.permute(0, 3, 1, 2)
+    count, channels, height, width = images.shape
+    each, rows, columns = (torch.arange(n, device=images.device) for n in (count, height, width))
+    rows = (rows + shifts[0, :, None]).clamp(0, height - 1) + each[:, None] * height
+    columns = (columns + shifts[1, :, None]).clamp(0, width - 1)
+    # On a CPU, one flat index is several times as fast as an index for each axis.
+    places = rows[:, :, None] * width + columns[:, None, :]
+    pixels = images.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, places.flatten())
+    return pixels.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def _join(tensors: list[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from awkward_envs import Cue
 from helpers import Parts, assert_same_tensors, load, read_metrics, settings_for
 from impala.agents.impala.loss import impala_loss, loss_metrics
 from impala.agents.impala.prediction import Prediction
+from impala.networks.encoder import _shifted
 from impala.networks.normalizers import ValueHead
 
 SMALL = {"env": "CartPole-v1", "actors": 0, "device": "cpu", "total_steps": 512}
@@ -137,6 +138,20 @@ def test_a_shift_moves_the_image_that_the_torso_sees():
     assert shifted.equal(encoder({part.name: moved})) and not shifted.equal(
         encoder({part.name: images})
     )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(5, 4, 9, 6), (7, 1, 2, 11), (1, 3, 1, 1)])
+def test_each_shifted_image_is_a_crop_of_its_own_padded_image(shape, layout):
+    random = torch.Generator().manual_seed(0)
+    images = torch.rand(shape, generator=random).contiguous(memory_format=layout)
+    shifts = torch.randint(-3, 4, (2, len(images)), generator=random)
+    padded = np.pad(images.numpy(), ((0, 0), (0, 0), (3, 3), (3, 3)), mode="edge")
+    crops = [
+        image[:, top : top + shape[2], left : left + shape[3]]
+        for image, (top, left) in zip(padded, (shifts.T + 3).tolist(), strict=True)
+    ]
+    np.testing.assert_array_equal(_shifted(images, shifts), crops)
 
 
 @pytest.mark.slow
