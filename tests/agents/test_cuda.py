@@ -26,10 +26,11 @@ def updates(parts, chunks, count):
     [
         SMALL_PONG,
         SMALL_PONG | {"game_name": "pong,boxing"},
+        SMALL_PONG | {"config": "efficient", "replay_batches": 4},
         {"env": "Pendulum-v1", "lstm": True, "batch_size": 8},
         {"env": "CartPole-v1", "optimizer": "rmsprop", "batch_size": 8},
     ],
-    ids=["pong", "two games", "lstm", "rmsprop"],
+    ids=["pong", "two games", "efficient", "lstm", "rmsprop"],
 )
 def test_in_float32_the_weights_match_the_cpus_after_ten_updates(settings, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
