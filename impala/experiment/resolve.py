@@ -176,7 +176,8 @@ def resolve(
         saved = saved_values(checkpoint, algorithm)
         chosen |= set(checkpoint.get("given", saved))
         control = set(find_algorithm(algorithm).control_defaults)
-        if control - set(checkpoint["config"]) and _is_control(checkpoint):
+        always = {name for name, rules in all_settings(algorithm).items() if rules.needs is None}
+        if (control & always) - set(checkpoint["config"]) and _is_control(checkpoint):
             chosen |= control & set(saved)  # it is older than those defaults, which go together
         inherited = _inherited(saved, chosen, (saved | asked)["deterministic"])
     known = settings_for_algorithm(algorithm)

@@ -54,12 +54,22 @@ def test_a_checkpoint_from_before_these_settings_resumes_with_its_own_network():
 def test_a_checkpoint_with_the_released_defaults_keeps_them():
     released = {"rho_bar": 2, "c_bar": 2, "vtrace_lambda": 0.95}
     released |= {"bound_cost": 0.1, "normalize_advantages": True}
+    released |= {"lr": 1e-3, "lr_decay_steps": 100_000, "max_grad_norm": 0}
     step = impala.train(env="Pendulum-v1", actors=0, total_steps=8).step
     old = load()
     old["config"] |= released
+    del old["config"]["lr_floor"]
     torch.save(old, "checkpoint.pt")
     assert impala.train(env="Pendulum-v1", actors=0, total_steps=step + 8).step > step
-    assert load()["config"].items() >= released.items()
+    assert load()["config"].items() >= (released | {"lr_floor": 0.25}).items()
+
+
+@pytest.mark.parametrize("schedule", ["inverse_sqrt", "linear", "constant"])
+def test_the_batch_follows_the_machine_on_resuming_with_any_schedule(schedule):
+    step = impala.train(env="Pendulum-v1", actors=0, total_steps=8, lr_schedule=schedule).step
+    assert load()["config"]["batch_size"] == 4
+    impala.train(env="Pendulum-v1", actors=0, total_steps=step + 8, learner_threads=5)
+    assert load()["config"]["batch_size"] == 8
 
 
 def test_value_targets_stay_possible_when_replay_has_made_every_action_likelier():

@@ -20,5 +20,7 @@ CONTROL_DEFAULTS: dict[str, Any] = {
     "clip_from": "actor",
     "optimizer": "adam",
     "lr": lambda run: round(1e-3 * math.sqrt(batch_scale(run)), 5),
-    "max_grad_norm": 0.0,
+    "lr_decay_steps": 25_000,
+    "lr_floor": 0.0625,
+    "max_grad_norm": 100.0,
 }
