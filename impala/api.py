@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from impala.core.errors import InputError
-from impala.core.processes import exit_if_importing_main
+from impala.core.processes import brief_spinning, exit_if_importing_main
 
 if TYPE_CHECKING:
     from impala.runtime.training import Result
@@ -33,6 +33,7 @@ def train(
     exit_if_importing_main()
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function, not {callback!r}")
-    from impala.runtime.training import run_training
+    with brief_spinning():
+        from impala.runtime.training import run_training
 
     return run_training(settings, config, callback)

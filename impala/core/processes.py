@@ -34,11 +34,21 @@ def exit_if_importing_main() -> None:
         os._exit(MISSING_GUARD_STATUS)
 
 
+def brief_spinning() -> contextlib.AbstractContextManager[None]:
+    """If PyTorch is first imported inside, its idle threads soon sleep, unless the user says not.
+
+    By default they spin for milliseconds, and on a busy machine keep each other off the cores.
+    """
+    chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    return environment({} if chosen else {"GOMP_SPINCOUNT": "1000"})
+
+
 def import_torch() -> None:
     """Import PyTorch, and spare the garbage collector its many objects, now and at exit."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
-        importlib.import_module("torch")
+        with brief_spinning():
+            importlib.import_module("torch")
         gc.freeze()
         gc.enable()
 
