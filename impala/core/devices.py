@@ -72,6 +72,14 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16. Emulating them is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # PyTorch 2.8 has no public way to ask this.
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def copy_to_device(target: Tensor, source: Tensor) -> None:
     """As `to_device`, but into a tensor that is already there."""
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)

@@ -26,8 +26,8 @@ from impala.settings.yaml_file import read_configs
 
 Layer = dict[str, Any]
 
-# They decide the order of the data and of the sums, so an exact resume needs them too.
-_INHERITED_IF_DETERMINISTIC = ("actors", "learner_threads")
+# They decide the order of the data and how sums are rounded, so an exact resume needs them too.
+_INHERITED_IF_DETERMINISTIC = ("actors", "learner_threads", "bf16")
 _CONDITIONS = {
     ("atari", True): "to Atari games",
     ("atari", False): "to --env, not to Atari games",
@@ -109,6 +109,7 @@ def saved_values(checkpoint: dict[str, Any], algorithm: Any = None) -> Layer:
         raise InputError("the checkpoint's settings are incomplete")
     values = parse_settings(values, "the checkpoint's settings: ")
     skipped = {*checkpoint.get("unset", ()), *find_algorithm(values["algorithm"]).fixed}
+    skipped.discard("bf16")  # a CPU run that left it unset computed in float32
     known = settings_for_algorithm(values["algorithm"])
     facts = values | {"atari": values.get("env") is None}
     released = {

@@ -34,8 +34,8 @@ def updates(parts, chunks, count):
 )
 def test_in_float32_the_weights_match_the_cpus_after_ten_updates(settings, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    settings = settings | {"replay_ratio": 1, "lr": 2e-4, "skip_unchanged": False}
-    cpu, gpu = Parts(**settings), Parts(**settings, device="cuda", bf16=False)
+    settings = settings | {"replay_ratio": 1, "lr": 2e-4, "skip_unchanged": False, "bf16": False}
+    cpu, gpu = Parts(**settings), Parts(**settings, device="cuda")
     start = {name: x.detach().clone() for name, x in cpu.network.named_parameters()}
     chunks = [cpu.chunk() for _ in range(5)]
     for parts in (cpu, gpu):

@@ -34,6 +34,13 @@ def _replay_batches(run: dict[str, Any]) -> int:
     return 16
 
 
+def _gains_from_bf16(run: dict[str, Any]) -> bool:
+    """On a CPU, `slim` is the one network whose scores in bfloat16 have been measured."""
+    if run["cuda"]:
+        return run["network"] not in _SMALL_NETWORKS or bool(run["torso"])
+    return run["network"] == "slim" and not run["torso"]
+
+
 def _only_built_in_parts(run: dict[str, Any]) -> bool:
     """A graph would silently freeze any Python logic in a user's code."""
     return not (run["torso"] or run["loss"] or run["compile"]) and run["optimizer"] in OPTIMIZERS
@@ -156,10 +163,10 @@ class ImpalaConfig:
     epsilon: float = setting(0.01, "RMSProp's ε, inside the square root.", above=0, needs=_RMSPROP)
     max_grad_norm: float = setting(40.0, "Clip on the summed loss's gradient; 0 is off.", low=0)
     bf16: bool = setting(
-        True, "Run the learner's forward pass in bfloat16 where the GPU has it. It is off by "
-        "default for smooth, shallow and mlp, which are too small to gain.",
-        inherited=False, needs=("cuda", True),
-        derive=lambda run: run["network"] not in _SMALL_NETWORKS or bool(run["torso"]),
+        False, "Run the learner's forward pass in bfloat16, if its GPU or CPU has instructions for "
+        "that. On a GPU it is on by default, except for smooth, shallow and mlp, which are too "
+        "small to gain. On a CPU it is on by default for slim.",
+        inherited=False, released=False, derive=_gains_from_bf16,
     )  # fmt: skip
     compile: bool = setting(
         False, "Compile the learner's encoder with torch.compile.",

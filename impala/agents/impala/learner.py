@@ -19,7 +19,7 @@ from impala.agents.impala.loss_module import LossModule
 from impala.agents.impala.prediction import Prediction
 from impala.agents.optimizer_step import OPTIMIZERS, OptimizerStep, activation_bytes, require_finite
 from impala.core.arrays import ArraySpec, Chunk, Layout, layout_bytes
-from impala.core.devices import CudaGraph, LateReads, copy_to_device
+from impala.core.devices import CudaGraph, LateReads, copy_to_device, has_bf16
 from impala.core.errors import InputError
 from impala.core.user_code import name_code
 from impala.networks.actor_critic import ActorCritic
@@ -81,7 +81,7 @@ class ImpalaLearner(Learner):
         self._reads: LateReads[_Update] = LateReads()
 
         on_gpu = device.type == "cuda"
-        self._bf16 = config.bf16 and on_gpu and torch.cuda.is_bf16_supported(False)
+        self._bf16 = config.bf16 and has_bf16(device)
         if config.compile:
             network.encoder.compile()
         # An update's inputs stay in place, so that a CUDA graph can read them.
