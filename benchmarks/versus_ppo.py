@@ -4,7 +4,8 @@ python -m benchmarks.versus_ppo pong Hopper-v5 --minutes 20 --seeds 1 2 3
 
 PPO trains first, until its published budget or the minutes are spent. This project then gets as
 long as PPO took. Other flags go to main.py. A score is the mean of the last 20 episodes, and
-start-up is not timed. `plot OUT --x time` draws the runs.
+start-up is not timed. Both are timed until they first reach the score that PPO ends with.
+`plot OUT --x time` draws the runs.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from impala.reporting.metrics import SCORE_EPISODES
 
 COLUMNS = (
     "Task", "Seed", "Seconds", "PPO's frames", "PPO's score", "Our frames", "Our score",
-    "Our seconds to PPO's score", "Times as soon",
+    "PPO's seconds to its score", "Our seconds to it", "Times as soon",
 )  # fmt: skip
 
 
@@ -40,19 +41,23 @@ def read_run(folder):
     return rows[-1], statistics.fmean(returns[-SCORE_EPISODES:] or [math.nan]), curve
 
 
+def seconds_to(target, curve):
+    return next((when for when, score in curve if score >= target), math.inf)
+
+
 def compare(python, task, seed, seconds, out, flags):
     theirs, ours = out / f"{task}-ppo-{seed}", out / f"{task}-ours-{seed}"
     command = [python, HERE / "peers/train_ppo.py", task, str(seed), str(seconds), theirs]
     subprocess.run(command, env=os.environ | {"CORES": str(usable_cores())}, check=True)
-    their_end, their_score, _ = read_run(theirs)
+    their_end, their_score, their_curve = read_run(theirs)
     seconds = their_end["seconds"]
     where = ["--env" if "-v" in task else "--game_name", task, "--run_dir", ours, "--silent"]
     limits = [f"--seed={seed}", f"--max_seconds={seconds}"]
     subprocess.run([sys.executable, MAIN, *where, *limits, *flags], check=True)
     our_end, our_score, curve = read_run(ours)
-    reached = next((when for when, score in curve if score >= their_score), math.inf)
+    their_time, our_time = seconds_to(their_score, their_curve), seconds_to(their_score, curve)
     scores = (their_end["frames"], their_score, our_end["frames"], our_score)
-    return seconds, *scores, reached, seconds / reached
+    return seconds, *scores, their_time, our_time, their_time / our_time
 
 
 def main():
@@ -66,7 +71,7 @@ def main():
     arguments, flags = parser.parse_known_args()
     python, seconds = install("stable_baselines3"), 60 * arguments.minutes
 
-    line = "| {} | {} | {:,.0f} | {:,.0f} | {:,.1f} | {:,.0f} | {:,.1f} | {:,.0f} | {:.1f} |"
+    line = "| {} | {} | {:,.0f} |" + " {:,.0f} | {:,.1f} |" * 2 + " {:,.0f} | {:,.0f} | {:.1f} |"
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for task in arguments.tasks:
         rows = []
