@@ -75,7 +75,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def has_bf16(device: torch.device) -> bool:
     """Whether the device has instructions for bfloat16. Emulating them is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # PyTorch 2.8 has no public way to ask this.
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
