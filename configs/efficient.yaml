@@ -4,6 +4,7 @@ random_shift: 3
 prediction_cost: 1
 all_action_cost: 1
 all_action_after: 0
+anneal_after: 0
 entropy_cost: 0.003
 gamma: 0.98
 batch_size: 32

@@ -31,6 +31,7 @@ average_updates: 1
 prediction_cost: 0
 all_action_cost: 0
 all_action_after: 0
+anneal_after: 0
 random_shift: 0
 normalize_observations: false
 normalize_features: false

@@ -1,4 +1,4 @@
-"""The batch that grows during a run."""
+"""The batch that grows during a run, and the annealing that follows."""
 
 import numpy as np
 import pytest
@@ -100,7 +100,7 @@ def test_a_ring_that_starts_anew_keeps_its_fresh_unrolls(taken):
 def test_a_resume_is_exact_before_and_after_the_batch_has_grown(actors, monkeypatch):
     monkeypatch.setattr(growth, "LONG_RUN_STEPS", 240)
     settings = SIZES | {"game_name": "pong", "actors": actors, "deterministic": True}
-    settings["all_action_after"] = 300
+    settings |= {"all_action_after": 300, "anneal_after": 430}
     impala.train(**settings, total_steps=1200, save_path="unbroken.pt")
     for steps, factor in ((192, 1), (240, 2), (384, 2), (624, 4), (1200, 4)):
         impala.train(**settings, total_steps=steps)
@@ -121,9 +121,46 @@ def test_the_batch_of_a_long_run_of_an_atari_game(recorded, flags, batch):
     saved = load() | {"step": 10**7}
     if not recorded:
         del saved["learner"]["growth"]
-        for name in ("batch_growth", "all_action_after", "all_action_cost"):
+        for name in ("batch_growth", "all_action_after", "all_action_cost", "anneal_after"):
             del saved["config"][name]
     torch.save(saved, "checkpoint.pt")
     impala.train(**here, **flags, total_steps=10**7 + 640)
     assert 8 * load()["learner"]["growth"] == batch
     assert ("all_action" in load()["learner"]) == recorded
+    assert load()["config"]["anneal_after"] == 5_000_000 * recorded
+
+
+@pytest.mark.parametrize(
+    ("settings", "step"),
+    [
+        ({}, 5_000_000),
+        ({"batch_size": 8}, 5_000_000),
+        ({"lr": 1e-3}, 0),
+        ({"lr_schedule": "constant"}, 0),
+        ({"lr_decay_steps": 10}, 0),
+        ({"lr_floor": 0.25}, 0),
+        ({"entropy_cost": 0.01}, 0),
+        ({"lr": 1e-3, "anneal_after": 7}, 7),
+        ({"loss": remember}, 0),
+        ({"config": "paper"}, 0),
+        ({"config": "efficient"}, 0),
+        ({"game_name": "pong,boxing"}, 0),
+        ({"env": "CartPole-v1"}, 0),
+    ],
+)
+def test_only_the_default_rate_and_entropy_cost_of_one_atari_game_are_annealed(settings, step):
+    assert settings_for(**settings).agent.anneal_after == step
+
+
+@pytest.mark.parametrize(("steps", "share"), [((0, 99), 1), ((100, 1_250_000, 2_500_000), 1 / 4)])
+def test_annealing_is_a_quarter_of_the_rate_and_entropy_cost_from_its_step_on(steps, share):
+    late = Parts(**SMALL, lr=0.004, entropy_cost=0.4, anneal_after=100)
+    plain = Parts(**SMALL, lr=0.004 * share, entropy_cost=0.4 * share)
+    for step in np.repeat(steps, 4).tolist():
+        chunk = late.chunk()
+        for parts in (late, plain):
+            parts.learner.add(chunk)
+            while parts.learner.ready():
+                parts.learner.update(step)
+    assert late.learner.updates > 8
+    assert_same_tensors(late.network.state_dict(), plain.network.state_dict())

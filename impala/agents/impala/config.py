@@ -11,6 +11,7 @@ from impala.settings.fields import setting
 
 _RMSPROP = ("optimizer", "rmsprop")
 LONG_RUN_STEPS = 1_250_000
+_ANNEALED = ("entropy_cost", "lr", "lr_schedule", "lr_decay_steps", "lr_floor")
 _FEW_GAMES = 3
 _SMALL_NETWORKS = (None, "smooth", "shallow", "mlp")
 
@@ -20,12 +21,12 @@ def _scale(run: dict[str, Any]) -> int:
     return max(batch_scale(run), min(count_games(run), _FEW_GAMES))
 
 
-def _changes_late(run: dict[str, Any], name: str) -> bool:
-    """Whether `name` changes in a long run. A user's value is kept, and their code may rely on one.
+def _changes_late(run: dict[str, Any], *names: str) -> bool:
+    """Whether these change in a long run. A user's value is kept, and their code may rely on one.
 
-    Only a setting that is declared before `name` can ask, since `run` then has it only if given.
+    Only a setting that is declared before them can ask, since `run` then has them only if given.
     """
-    is_users = name in run or run.get("loss") or run["algorithm"] != "impala"
+    is_users = run.keys() & names or run.get("loss") or run["algorithm"] != "impala"
     return run["atari"] and count_games(run) == 1 and not is_users
 
 
@@ -80,6 +81,12 @@ class ImpalaConfig:
     c_bar: float = setting(
         1.0, "Cap on the trace coefficients. Above 1, long unrolls can get huge targets.", above=0
     )
+    anneal_after: int = setting(
+        0, "The step at which lr and entropy_cost drop to a quarter; 0 is never. On a single Atari "
+        "game the default is 5M, unless you give lr, its schedule, entropy_cost or loss.",
+        low=0, released=0,
+        derive=lambda run: 4 * LONG_RUN_STEPS if _changes_late(run, *_ANNEALED) else 0,
+    )  # fmt: skip
     entropy_cost: float = setting(0.0015, "Weight of the entropy bonus.", low=0)
     explore_after: int = setting(
         0, "Once an environment has paid no reward for this many steps, its policy leans towards "

@@ -1,4 +1,4 @@
-"""A batch that grows during a run, to take the noise out of late updates (Smith et al. 2018)."""
+"""What takes the noise out of late updates: a growing batch (Smith et al. 2018), and annealing."""
 
 import dataclasses
 import math
@@ -23,4 +23,11 @@ def grown(config: ImpalaConfig, growth: int) -> ImpalaConfig:
         # A larger batch costs less for each unroll, which pays for more replay.
         replay_ratio=config.replay_ratio * math.sqrt(growth),
         replay_batches=min(config.replay_batches, math.ceil(unrolls / batch_size)),
+    )
+
+
+def annealed(config: ImpalaConfig) -> ImpalaConfig:
+    """The settings of a learner that has passed `anneal_after`."""
+    return dataclasses.replace(
+        config, lr=config.lr / 4, entropy_cost=config.entropy_cost / 4, anneal_after=0
     )

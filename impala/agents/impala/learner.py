@@ -15,7 +15,7 @@ from impala.agents.episodes import Episodes, episodes_in
 from impala.agents.impala.all_actions import AllActions
 from impala.agents.impala.balance import TaskBalance
 from impala.agents.impala.config import ImpalaConfig
-from impala.agents.impala.growth import grown, growth_at
+from impala.agents.impala.growth import annealed, grown, growth_at
 from impala.agents.impala.loss import impala_loss, loss_metrics
 from impala.agents.impala.loss_module import LossModule
 from impala.agents.impala.prediction import Prediction
@@ -142,6 +142,9 @@ class ImpalaLearner(Learner):
         return not self.ready()
 
     def update(self, step: int) -> dict[str, float]:
+        if 0 < self._config.anneal_after <= step:
+            self._first_config, self._config = annealed(self._first_config), annealed(self._config)
+            self._graphs.clear()  # they hold the old entropy cost
         config, fresh = self._config, self._replays_owed < 1
         lr = config.lr * lr_factor(
             config.lr_schedule, step, self._context.total_steps, config.lr_decay_steps,
