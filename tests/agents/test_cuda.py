@@ -79,6 +79,17 @@ def test_a_batch_that_grows_has_the_losses_of_the_cpu():
         assert any(loss == pytest.approx(x, rel=0.02) for x in losses[cpu])
 
 
+def test_annealing_reaches_an_update_that_has_been_recorded():
+    parts = Parts(
+        **SMALL_PONG | {"entropy_cost": 8, "anneal_after": 100, "lr": 1e-7}, device="cuda"
+    )
+    chunks = iter(parts.chunk, None)
+    for step, cost in ((0, 8), (100, 2)):
+        *_, last = filter(None, updates(parts, chunks, 20, step))
+        # So large a bonus dwarfs the other terms.
+        assert last["total_loss"] == pytest.approx(-cost * last["entropy"], rel=0.1)
+
+
 @pytest.mark.parametrize("exact", [True, False])
 def test_only_whole_finite_versions_are_published(exact):
     parts = Parts(**SMALL_PONG, device="cuda")
