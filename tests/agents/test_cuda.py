@@ -6,6 +6,7 @@ import torch
 import impala
 from helpers import Parts, assert_same_tensors, load
 from impala.core.errors import NonFiniteError
+from impala.networks.normalizers import SubtractMean
 from impala.transport.host_weights import HostWeights
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -77,6 +78,14 @@ def test_a_batch_that_grows_has_the_losses_of_the_cpu():
     assert len(losses[gpu]) > 4
     for loss in losses[gpu]:
         assert any(loss == pytest.approx(x, rel=0.02) for x in losses[cpu])
+
+
+def test_the_features_mean_moves_again_after_a_recorded_warm_up():
+    parts = Parts(**SMALL_PONG, replay_ratio=0, resume_warmup=6 * 16, device="cuda")
+    parts.learner.load_state_dict(parts.learner.state_dict())
+    [layer] = [x for x in parts.network.modules() if isinstance(x, SubtractMean)]
+    moved = [bool(layer.mean.any()) for _ in updates(parts, iter(parts.chunk, None), 6)]
+    assert moved == [False] * 5 + [True]
 
 
 def test_annealing_reaches_an_update_that_has_been_recorded():

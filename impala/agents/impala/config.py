@@ -30,10 +30,19 @@ def _changes_late(run: dict[str, Any], *names: str) -> bool:
     return run["atari"] and count_games(run) == 1 and not is_users
 
 
+def _count_envs(run: dict[str, Any]) -> int:
+    return max(1, int(run["actors"])) * int(run["envs_per_actor"])
+
+
+def _resume_warmup(run: dict[str, Any]) -> int:
+    """After a resume all games show their opening, and Muon's full steps would unlearn the rest."""
+    needed = run["atari"] and run["optimizer"] == "muon" and not run["deterministic"]
+    return 1000 * _count_envs(run) if needed else 0
+
+
 def _replay_ratio(run: dict[str, Any]) -> float:
     """Many environments act on older weights, and more replay makes up for that."""
-    envs = max(1, int(run["actors"])) * int(run["envs_per_actor"])
-    for_images = 3.0 if run["cuda"] else 2.0 if envs > 32 * _scale(run) else 1.0
+    for_images = 3.0 if run["cuda"] else 2.0 if _count_envs(run) > 32 * _scale(run) else 1.0
     # Asking about images opens the environment, so that comes last.
     return for_images if for_images > 1 and run["images"] else 1.0
 
@@ -191,6 +200,11 @@ class ImpalaConfig:
         "default is 0.0625.",
         low=0, high=1, needs=("lr_schedule", "inverse_sqrt"), released=0.25,
         derive=lambda run: 0.0625 if run["atari"] and count_games(run) == 1 else 0.25,
+    )  # fmt: skip
+    resume_warmup: int = setting(
+        0, "After a resume, lr rises from 0 over this many steps, and the features' mean is held. "
+        "On Atari with muon, unless deterministic, the default is 1,000 for each environment.",
+        low=0, inherited=False, derive=_resume_warmup,
     )  # fmt: skip
     decay: float = setting(0.99, "RMSProp's moving average.", low=0, high=1, needs=_RMSPROP)
     momentum: float = setting(0.0, "RMSProp's momentum.", low=0, high=1, needs=_RMSPROP)

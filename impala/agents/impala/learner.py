@@ -83,6 +83,7 @@ class ImpalaLearner(Learner):
         self._spreads_replays = not context.exact
         self._fresh_versions: deque[int] = deque()
         self._reads: LateReads[_Update] = LateReads()
+        self._warmup_left = 0  # steps
 
         on_gpu = device.type == "cuda"
         self._bf16 = config.bf16 and has_bf16(device)
@@ -128,6 +129,9 @@ class ImpalaLearner(Learner):
         log_probs = chunk.arrays["log_prob"]
         self._ring.add(chunk.arrays | {"version": versions, "proximal_log_prob": log_probs})
         self._fresh_versions += [chunk.version] * versions.numel()
+        if 0 < self._warmup_left <= log_probs.numel():
+            self._graphs.clear()  # they leave the features' mean as it is
+        self._warmup_left -= log_probs.numel()
         return episodes_in(chunk, self._network.spec.tasks)
 
     def ready(self) -> bool:
@@ -150,6 +154,8 @@ class ImpalaLearner(Learner):
             config.lr_schedule, step, self._context.total_steps, config.lr_decay_steps,
             config.lr_floor,
         )  # fmt: skip
+        if self._warmup_left > 0:
+            lr *= 1 - self._warmup_left / config.resume_warmup
         known = {"lr": lr}
         if step >= config.all_action_after:
             self._add_all_actions()
@@ -198,7 +204,8 @@ class ImpalaLearner(Learner):
         loss = self._own_loss(terms) if self._own_loss else terms.total
         norm = self._optimizer.descend(loss, lr, config.max_grad_norm)
         if lr is not None:
-            network.encoder.update_feature_statistics()
+            if self._warmup_left <= 0:
+                network.encoder.update_feature_statistics()
             if self._balance:
                 task = batch["task"]
                 self._balance.update(terms.advantages / network.value.spread_of(task), task)
@@ -243,7 +250,7 @@ class ImpalaLearner(Learner):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
+        self.updates, self._warmup_left = state["updates"], self._config.resume_warmup
         self._set_growth(min(state.get("growth", 1), self._config.batch_growth))
         self._generator.set_state(state["generator"])
         self._optimizer.load_state_dict(state)
