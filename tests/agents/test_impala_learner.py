@@ -183,7 +183,7 @@ def test_a_run_from_two_cores_gets_a_larger_batch_on_sixteen(algorithm, capsys):
 
 def test_many_environments_do_not_thin_out_the_updates():
     few, many = (settings_for(actors=2, envs_per_actor=n, device="cpu").agent for n in (8, 60))
-    assert vars(few) | {"replay_ratio": 2} == vars(many)
+    assert vars(few) | {"replay_ratio": 2, "resume_warmup": 120_000} == vars(many)
 
 
 @pytest.mark.parametrize(
