@@ -6,7 +6,6 @@ all_action_cost: 1
 all_action_after: 0
 anneal_after: 0
 entropy_cost: 0.003
-temperature: 1
 gamma: 0.98
 batch_size: 32
 batch_growth: 1

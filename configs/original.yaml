@@ -28,7 +28,6 @@ replay_ratio: 0
 ratio_clip: 0
 clip_from: actor
 average_updates: 1
-temperature: 1
 prediction_cost: 0
 all_action_cost: 0
 all_action_after: 0

@@ -20,10 +20,8 @@ class WeightAverage:
         self._reals = [ours[name] for name in reals], [theirs[name] for name in reals]
         self._counts = [ours[name] for name in counts], [theirs[name] for name in counts]
 
-    def update(self, earlier_updates: int) -> float:
-        """Take one step, and return the share of the way that it went."""
+    def update(self, earlier_updates: int) -> None:
         share = max(1 / self._span, _WARM_UP / (_WARM_UP + earlier_updates))
         torch._foreach_lerp_(*self._reals, share)
         if self._counts[0]:
             torch._foreach_copy_(*self._counts)
-        return share

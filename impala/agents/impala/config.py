@@ -21,24 +21,13 @@ def _scale(run: dict[str, Any]) -> int:
     return max(batch_scale(run), min(count_games(run), _FEW_GAMES))
 
 
-def _is_usual_game(run: dict[str, Any]) -> bool:
-    """Whether this is one Atari game, without a loss or an algorithm of the user's."""
-    is_users = run.get("loss") or run["algorithm"] != "impala"
-    return run["atari"] and count_games(run) == 1 and not is_users
-
-
 def _changes_late(run: dict[str, Any], *names: str) -> bool:
     """Whether these change in a long run. A user's value is kept, and their code may rely on one.
 
     Only a setting that is declared before them can ask, since `run` then has them only if given.
     """
-    return _is_usual_game(run) and not run.keys() & names
-
-
-def _temperature(run: dict[str, Any]) -> float:
-    """A clip that counts from the actor's policy would take its sharpness for a move."""
-    suits = run["clip_from"] == "learner" and run["average_updates"] > 1
-    return 0.5 if suits and _is_usual_game(run) and not run["atari_continuous"] else 1.0
+    is_users = run.keys() & names or run.get("loss") or run["algorithm"] != "impala"
+    return run["atari"] and count_games(run) == 1 and not is_users
 
 
 def _count_envs(run: dict[str, Any]) -> int:
@@ -180,12 +169,6 @@ class ImpalaConfig:
         1, "Play with a running average of the weights over about this many updates; 1 is off. "
         "On Atari the default is 64, except with a torso of your own.",
         low=1, released=1, derive=lambda run: 64 if run["atari"] and not run.get("torso") else 1,
-    )  # fmt: skip
-    temperature: float = setting(
-        1.0, "Play with the logits divided by a temperature, which goes from 1 to this over the "
-        "first 200,000 steps. On a single Atari game the default is 0.5, unless you give loss, "
-        "clip_from actor or average_updates 1.",
-        low=0.01, high=100, released=1.0, derive=_temperature,
     )  # fmt: skip
     optimizer: str = setting(
         "muon", "Or any torch.optim.Optimizer, as module:Class. "

@@ -1,5 +1,6 @@
 """The IMPALA learner: batches unrolls, replays recent ones, and takes the optimiser's steps."""
 
+import copy
 import statistics
 from collections import deque
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from impala.agents.contracts import Learner, LearnerContext
 from impala.agents.episodes import Episodes, episodes_in
-from impala.agents.impala.acting import ActingCopy
 from impala.agents.impala.all_actions import AllActions
 from impala.agents.impala.balance import TaskBalance
 from impala.agents.impala.config import ImpalaConfig
@@ -27,6 +27,7 @@ from impala.core.user_code import name_code
 from impala.networks.actor_critic import ActorCritic
 from impala.networks.changed_pixels import UnrollEncoder, suits
 from impala.networks.encoder import Encode
+from impala.optim.averaging import WeightAverage
 from impala.optim.optimizers import Adam, lr_factor
 from impala.replay.unrolls import UnrollRing
 
@@ -52,10 +53,10 @@ class ImpalaLearner(Learner):
         )  # fmt: skip
         if config.explore_after and not network.spec.actions.counts:
             raise InputError("--explore_after applies only to discrete actions")
-        self._acting = None
-        if config.average_updates > 1 or config.temperature != 1:
-            self._acting = ActingCopy(network, config)
-            self.acting_network = self._acting.network
+        self._average = None
+        if config.average_updates > 1:
+            self.acting_network = copy.deepcopy(network)
+            self._average = WeightAverage(self.acting_network, network, config.average_updates)
         self._graphs: dict[bool, Callable[[], Tensor]] = {}
         self._added_losses: dict[str, tuple[float, LossModule]] = {}
         self._add_loss("prediction", Prediction, config.prediction_cost)
@@ -179,8 +180,8 @@ class ImpalaLearner(Learner):
             results = self._graphs[fresh]()
         else:
             results = self._learn(fresh, lr or None)
-        if self._acting and lr > 0:
-            self._acting.update(self.updates, step)
+        if self._average and lr > 0:
+            self._average.update(self.updates)
         steps = config.length * config.batch_size
         self._reads.start(results, _Update(self.updates, steps, self._scalars, known))
         self.updates += 1
@@ -242,7 +243,7 @@ class ImpalaLearner(Learner):
         state |= {key: module.state_dict() for key, module in self._loss_modules().items()}
         if self._balance:
             state["balance"] = dict(self._balance.state_dict())
-        if self._acting:
+        if self._average:
             state["trained_network"] = dict(self._network.state_dict())
         if self._context.exact:
             state |= {"ring": self._ring.state_dict(), "replays_owed": self._replays_owed}
