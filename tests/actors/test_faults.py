@@ -257,7 +257,7 @@ def test_kills_during_saves_leave_a_whole_checkpoint(program):
 @pytest.mark.slow
 @linux_only
 def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(program):
-    run = program(env=CARTPOLE, checkpoint_seconds=0.3)
+    run = program(env=CARTPOLE, actors=1, checkpoint_seconds=0.3)
     run.wait_for_steps()
     launcher, unlimited = psutil.Process(run.pid), resource.RLIM_INFINITY
     # A limit on file sizes fails a write half way, as a full disk does.
@@ -280,7 +280,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(program):
 
 @pytest.mark.slow
 def test_two_runs_cannot_share_a_save_path(program, cli):
-    run = program(env=CARTPOLE)
+    run = program(env=CARTPOLE, actors=0)
     run.wait_for_steps()
     Path("link.pt").symlink_to("checkpoint.pt")
     status, _, message = cli("--save_path", "link.pt", "--logdir", "other")

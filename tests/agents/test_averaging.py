@@ -45,7 +45,7 @@ def test_the_checkpoint_holds_the_weights_that_the_actors_play_with():
 def test_a_resume_at_lr_0_moves_neither_set_of_weights(before, after):
     impala.train(**SMALL | {"average_updates": before}, total_steps=512)
     old = load()
-    impala.train(average_updates=after, lr=0, total_steps=1024)
+    impala.train(actors=0, average_updates=after, lr=0, total_steps=1024)
     new = load()
     assert_same_tensors(new["network"], old["network"])
     if after > 1:
