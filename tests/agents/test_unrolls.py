@@ -76,7 +76,7 @@ def test_at_lr_0_the_learner_repeats_the_actors_log_probabilities(batches, env):
     # Some training first, so that the memory matters.
     impala.train(**sizes, actors=0, total_steps=1000, lr=3e-3, replay_ratio=1)
     batches.clear()
-    impala.train(actors=1, total_steps=3500, lr=0)
+    impala.train(actors=2, total_steps=3500, lr=0)
     assert any(batch["first"][1:].any() for batch, _ in batches)
     assert any(batch["state"].any() for batch, _ in batches)
     assert max(loss.log_rhos.abs().max() for _, loss in batches) < 1e-4

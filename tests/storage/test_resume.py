@@ -98,7 +98,7 @@ def test_where_the_learning_rate_of_a_long_run_ends(task, recorded, share):
     if not recorded:
         del saved["config"]["lr_floor"]
     torch.save(saved, "checkpoint.pt")
-    impala.train(**sizes, total_steps=10**7 + 64, resume_warmup=0)
+    impala.train(actors=0, total_steps=10**7 + 64, resume_warmup=0)
     assert read_metrics(key="lr")[-1]["lr"] == pytest.approx(0.001 * share)
 
 
