@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -22,6 +23,11 @@ from impala.experiment.resolve import read_layers, resolve
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 ENVIRON = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+
+
+def exhaustive(*values):
+    """A case of a parametrised test that only `-m exhaustive` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def as_flags(settings):

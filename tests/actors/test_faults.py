@@ -16,7 +16,7 @@ import pytest
 
 import impala
 from benchmarks.watching import is_running, wait_for
-from helpers import ROOT, load, read_metrics, read_tensorboard
+from helpers import ROOT, exhaustive, load, read_metrics, read_tensorboard
 from impala.core.machine import usable_cores, usable_memory
 from impala.core.supervision import Health
 
@@ -34,19 +34,20 @@ def shared_memory_inodes(processes):
 
 
 @pytest.mark.slow
-def test_training_goes_on_after_50_kills_at_random_moments(program):
+@pytest.mark.parametrize("kills", [12, exhaustive(50)])
+def test_training_goes_on_after_kills_at_random_moments(program, kills):
     run, chance, killed = program(env=CARTPOLE), random.Random(0), set()
     wait_for(run.actors)
-    while len(killed) < 50:
+    while len(killed) < kills:
         if len(killed) % 10 == 9:
             run.wait_for_steps(1000)  # the other kills mostly hit start-up
         time.sleep(chance.random() * 0.3)
         victim = chance.choice(wait_for(lambda: [a for a in run.actors() if a not in killed]))
         victim.kill()
         killed.add(victim)
-    wait_for(lambda: run.progress()["actor_restarts"] == 50)
+    wait_for(lambda: run.progress()["actor_restarts"] == kills)
     run.wait_for_steps(2000)
-    assert run.stderr.count("was killed by SIGKILL") == 50
+    assert run.stderr.count("was killed by SIGKILL") == kills
 
 
 @pytest.mark.slow
@@ -122,7 +123,7 @@ def test_patience_doubles_with_each_hang_until_the_run_ends():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "actors"), [(signal.SIGINT, 2), (signal.SIGTERM, 2), (signal.SIGINT, 0)]
+    ("number", "actors"), [(signal.SIGINT, 2), exhaustive(signal.SIGTERM, 2), (signal.SIGINT, 0)]
 )
 def test_a_signal_to_the_whole_job_saves_and_exits(program, number, actors):
     run = program(env=CARTPOLE, actors=actors)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import impala
 from benchmarks.watching import wait_for
-from helpers import assert_same_tensors, load, read_metrics
+from helpers import assert_same_tensors, exhaustive, load, read_metrics
 from impala.core.arrays import ArraySpec, allocate
 from impala.transport.redis_server import Keys, Server
 from impala.transport.wire import Codec, Malformed
@@ -62,7 +62,7 @@ def test_a_bomb_a_pickle_and_a_nan_are_refused():
     ("algorithm", "settings", "score"),
     [
         ("impala", {"env": "CartPole-v1"}, 150),
-        ("ape_x", {"env": "CartPole-v1"}, 100),
+        exhaustive("ape_x", {"env": "CartPole-v1"}, 100),
         ("r2d2", {"env": "toy_envs:Recall-v0", "lstm_units": 64}, 1),
         (
             "es",

@@ -83,6 +83,7 @@ def test_continuous_actions_get_no_head():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_choices_beside_real_numbers_are_learned():
     result = impala.train(env="toy_envs:Shop-v0", target_score=8.5, total_steps=60_000, **SMALL)
     assert result.reason == "target_score"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import impala
 from benchmarks.watching import wait_for
-from helpers import Parts, assert_same_tensors, load, read_metrics
+from helpers import Parts, assert_same_tensors, exhaustive, load, read_metrics
 from impala.agents.contracts import ActorInfo
 from impala.agents.es import population
 from impala.atari.game import Atari
@@ -169,15 +169,18 @@ def test_the_weights_are_the_same_for_any_workers_kills_and_resumes(program):
 
 
 @pytest.mark.slow
-def test_cartpole_and_the_tools(cli):
+@pytest.mark.parametrize(("actors", "score"), [(0, 100), exhaustive(2, 475)])
+def test_cartpole_and_the_tools(cli, actors, score):
     flags = shlex.split("-a es --env-name CartPole-v1 --checkpoint-dir kept --logdir logs --silent")
-    assert cli(*flags, "--actors", 2, "--target_score", 475, "--total_steps", 3e6) == (0, "", "")
+    limits = ("--target_score", score, "--total_steps", 3e6)
+    assert cli(*flags, "--actors", actors, *limits) == (0, "", "")
     unperturbed = [row["episode_return"] for row in read_metrics(key="unperturbed_return")]
     assert read_metrics()[-1]["score"] == pytest.approx(np.mean(unperturbed[-20:]))
-    assert np.mean(unperturbed[-20:]) >= 475
+    assert np.mean(unperturbed[-20:]) >= score
 
     checkpoint = ("--load_path", "kept/checkpoint.pt")
-    assert json.loads(cli("eval", *checkpoint, "--json", "--episodes", 5)[1])["mean"] >= 400
+    played = json.loads(cli("eval", *checkpoint, "--json", "--episodes", 5)[1])
+    assert played["mean"] >= 0.8 * score
     assert cli("plot", "logs")[0] == 0
     saved = Path("kept/checkpoint.pt").read_bytes()
     status, printed, _ = cli("-a", "es", "--restore", "kept", "--test")

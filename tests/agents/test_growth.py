@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import impala
-from helpers import Parts, assert_same_tensors, load, settings_for
+from helpers import Parts, assert_same_tensors, exhaustive, load, settings_for
 from impala.agents.impala import growth
 from impala.agents.impala.learner import learner_bytes
 from impala.core.arrays import ArraySpec
@@ -96,7 +96,7 @@ def test_a_ring_that_starts_anew_keeps_its_fresh_unrolls(taken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("actors", [0, 1])
+@pytest.mark.parametrize("actors", [0, exhaustive(1)])
 def test_a_resume_is_exact_before_and_after_the_batch_has_grown(actors, monkeypatch):
     monkeypatch.setattr(growth, "LONG_RUN_STEPS", 240)
     settings = SIZES | {"game_name": "pong", "actors": actors, "deterministic": True}

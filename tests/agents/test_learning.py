@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 import impala
-from helpers import read_metrics, read_tensorboard
+from helpers import exhaustive, read_metrics, read_tensorboard
 from toy_envs import Target
 
 
@@ -39,7 +39,7 @@ def test_a_pixel_task():
 
 @pytest.mark.slow
 def test_a_memory_task_needs_the_lstm():
-    train(env="toy_envs:Recall-v0", total_steps=40_000, lstm=True)
+    train(env="toy_envs:Recall-v0", total_steps=40_000, lstm=True, lstm_units=64)
     impala.train(
         env="toy_envs:Recall-v0", total_steps=15_000, actors=0, save_path="b.pt", logdir="b"
     )
@@ -56,7 +56,7 @@ def test_a_memory_task_needs_the_lstm():
     [
         (spaces.Box(np.float32([10, -4]), np.float32([20, 0])), [17, -3]),
         (spaces.MultiDiscrete([3, 4], start=[-1, 5]), [1, 6]),
-        (spaces.MultiBinary(3), [1, 0, 1]),
+        exhaustive(spaces.MultiBinary(3), [1, 0, 1]),
     ],
 )
 def test_other_action_spaces_find_the_best_action(space, best):

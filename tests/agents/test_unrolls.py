@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import impala
 from benchmarks.watching import wait_for
-from helpers import Parts, load, read_metrics, read_tensorboard
+from helpers import Parts, exhaustive, load, read_metrics, read_tensorboard
 from impala.agents.impala import learner as learner_module
 from impala.agents.impala.loss import impala_loss
 from impala.core.arrays import ArraySpec
@@ -70,7 +70,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(monkeypatch, end, ad
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "toy_envs:Catch-v0"])
+@pytest.mark.parametrize("env", [exhaustive("CartPole-v1"), "Pendulum-v1", "toy_envs:Catch-v0"])
 def test_at_lr_0_the_learner_repeats_the_actors_log_probabilities(batches, env):
     sizes = {"env": env, "lstm": True, "envs_per_actor": 3, "length": 7, "batch_size": 4}
     # Some training first, so that the memory matters.

@@ -6,7 +6,7 @@ import pytest
 from ale_py import roms
 
 import impala
-from helpers import Parts, read_metrics, settings_for
+from helpers import Parts, exhaustive, read_metrics, settings_for
 from impala.atari.game import Atari, find_game
 from impala.envs.build import make_env
 from impala.storage.checkpoint import from_bytes, to_bytes
@@ -37,7 +37,13 @@ def test_pixels_and_rewards_match_gymnasiums_wrappers(game):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game", sorted(set(roms.get_all_rom_ids()) - UNSUPPORTED))
+@pytest.mark.parametrize(
+    "game",
+    [
+        exhaustive(game) if number % 8 else game
+        for number, game in enumerate(sorted(set(roms.get_all_rom_ids()) - UNSUPPORTED))
+    ],
+)
 def test_every_game_goes_on_exactly_from_its_saved_state(game):
     first, second = (Atari(find_game(game), sticky_actions=0.25, max_frames=240) for _ in range(2))
     actions = np.random.default_rng(0).integers(first.action_space.n, size=90)

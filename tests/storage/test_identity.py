@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 import impala
-from helpers import DATA, load, read_metrics, snapshot
+from helpers import DATA, exhaustive, load, read_metrics, snapshot
 from impala.storage import checkpoint as checkpoints
 
 
@@ -288,7 +288,7 @@ class World:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *map(exhaustive, range(2, 6))])
 def test_no_sequence_of_commands_loses_training_or_mixes_logs(seed, monkeypatch):
     monkeypatch.setattr(Pays, "mark", None)
     monkeypatch.setattr(checkpoints, "_sync", lambda path: None)

@@ -16,7 +16,7 @@ SMALL = {"env": "CartPole-v1", "actors": 0}
 EXACT = {
     "game_name": "breakout", "sticky_actions": 0.25, "lstm": True, "deterministic": True,
     "envs_per_actor": 2, "length": 7, "batch_size": 3, "replay_ratio": 0.5, "replay_batches": 3,
-    "device": "cpu",
+    "device": "cpu", "image_dim": 42, "lstm_units": 32,
 }  # fmt: skip
 
 

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import impala
-from helpers import ENVIRON, Parts, load, read_metrics, read_tensorboard, settings_for
+from helpers import ENVIRON, Parts, exhaustive, load, read_metrics, read_tensorboard, settings_for
 from impala.experiment.job import Job
 from impala.tools import bench
 
@@ -101,7 +101,7 @@ def test_render_needs_a_display_and_pictures(cli, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lstm", [False, True])
+@pytest.mark.parametrize("lstm", [exhaustive(False), True])
 def test_onnx_gives_pytorchs_logits_over_a_whole_episode(cli, lstm):
     train_briefly(game_name="space_invaders", lstm=lstm)
     assert cli("export", "--out", "policy.onnx")[0] == 0
