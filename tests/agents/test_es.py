@@ -169,8 +169,8 @@ def test_the_weights_are_the_same_for_any_workers_kills_and_resumes(program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("actors", "score"), [(0, 100), exhaustive(2, 475)])
-def test_cartpole_and_the_tools(cli, actors, score):
+@pytest.mark.parametrize(("actors", "score", "in_eval"), [(0, 100, 80), exhaustive(2, 475, 400)])
+def test_cartpole_and_the_tools(cli, actors, score, in_eval):
     flags = shlex.split("-a es --env-name CartPole-v1 --checkpoint-dir kept --logdir logs --silent")
     limits = ("--target_score", score, "--total_steps", 3e6)
     assert cli(*flags, "--actors", actors, *limits) == (0, "", "")
@@ -180,7 +180,7 @@ def test_cartpole_and_the_tools(cli, actors, score):
 
     checkpoint = ("--load_path", "kept/checkpoint.pt")
     played = json.loads(cli("eval", *checkpoint, "--json", "--episodes", 5)[1])
-    assert played["mean"] >= 0.8 * score
+    assert played["mean"] >= in_eval
     assert cli("plot", "logs")[0] == 0
     saved = Path("kept/checkpoint.pt").read_bytes()
     status, printed, _ = cli("-a", "es", "--restore", "kept", "--test")
