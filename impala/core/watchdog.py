@@ -8,6 +8,7 @@ and saving. To end the call, it has a signal handler raise an exception inside i
 import bdb
 import contextlib
 import contextvars
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 from impala.core import sentinel
@@ -168,8 +170,7 @@ class Watchdog:
                     self._tick(self._health, min(elapsed, LONGEST_TICK))
 
     def _tick(self, health: Health, seconds: float) -> None:
-        frames = traceback.walk_stack(sys._current_frames()[self._caller])
-        functions = {frame.f_code.co_name for frame, _ in frames}
+        functions = {frame.f_code.co_name for frame, _ in _stack_of(self._caller)}
         if functions & _DEBUGGER_PROMPTS:
             return
         closing = bool(functions & _CLOSING)
@@ -221,7 +222,21 @@ class Watchdog:
             os._exit(status)
 
     def _where(self) -> str:
-        return "".join(traceback.format_stack(sys._current_frames()[self._caller], 3)).rstrip()
+        innermost = reversed(_stack_of(self._caller)[:3])
+        return "".join(traceback.StackSummary.extract(innermost).format()).rstrip()
+
+
+def _stack_of(thread: int) -> list[tuple[FrameType, int]]:
+    """Another thread's frames and line numbers, the innermost first."""
+    # Python 3.11 can collect garbage inside `f_back`. A finalizer then lets the other thread
+    # leave the frame that is being read, and the process crashes.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return list(traceback.walk_stack(sys._current_frames()[thread]))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ import pytest
 
 import impala
 from benchmarks.watching import is_running, wait_for
-from helpers import as_flags, assert_same_tensors, load, read_metrics
+from helpers import ENVIRON, as_flags, assert_same_tensors, load, read_metrics
 from stuck_envs import faults
 from toy_envs import Counter
 
@@ -197,6 +198,37 @@ def test_slow_simulators_are_closed_after_ctrl_c_and_those_of_a_killed_actor_are
 def test_a_factory_may_make_an_id_that_its_script_registered_under_the_guard(monkeypatch):
     monkeypatch.setitem(gym.registry, "Late-v0", gym.envs.registration.EnvSpec("Late-v0", Counter))
     assert impala.train(env=lambda: gym.make("Late-v0"), actors=1, total_steps=128).score == 3
+
+
+COLLECTING_WHILE_WATCHED = """
+import gc, threading, time
+from impala.core import supervision, watchdog
+
+def like_a_finalizer_that_closes_a_file(*_):
+    if threading.current_thread() is not threading.main_thread():
+        time.sleep(1e-3)
+
+def descend(depth):
+    descend(depth - 1) if depth else time.sleep(1e-4)
+
+def play():
+    while len(ticks) < 50:
+        descend(500)
+        time.sleep(1e-4)
+
+watchdog._TICK_SECONDS, ticks = 1e-3, []
+gc.callbacks.append(like_a_finalizer_that_closes_a_file)
+gc.set_threshold(10)
+watcher = watchdog.Watchdog(print, check=lambda: ticks.append(gc.isenabled()))
+watcher.attempt(supervision.Health("the environment", 100), play)
+watcher.stop()
+assert all(ticks)
+"""
+
+
+def test_collecting_garbage_while_the_watchdog_reads_the_stack_crashes_nothing():
+    script = [sys.executable, "-c", COLLECTING_WHILE_WATCHED]
+    assert subprocess.run(script, env=ENVIRON, timeout=100).returncode == 0
 
 
 def test_a_callback_fires_by_steps():
