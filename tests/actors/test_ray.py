@@ -30,6 +30,7 @@ def test_impala_learns_on_a_local_ray_that_ends_with_the_run(program):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_es_learns_the_same_weights_although_a_node_is_killed(ray_cluster):
     node, seen = ray_cluster.add_node(num_cpus=1), []
 

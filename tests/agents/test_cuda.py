@@ -12,7 +12,13 @@ from impala.transport.host_weights import HostWeights
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 real = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="too slow when simulated")
 
-SMALL_PONG = {"game_name": "pong", "envs_per_actor": 2, "batch_size": 2, "length": 8}
+SMALL_PONG = {
+    "game_name": "pong",
+    "envs_per_actor": 2,
+    "batch_size": 2,
+    "length": 8,
+    "replay_batches": 16,
+}
 
 
 def updates(parts, chunks, count, step=0):
@@ -28,7 +34,7 @@ def updates(parts, chunks, count, step=0):
         SMALL_PONG,
         SMALL_PONG | {"game_name": "pong,boxing"},
         SMALL_PONG | {"config": "efficient", "replay_batches": 4},
-        {"env": "Pendulum-v1", "lstm": True, "batch_size": 8},
+        {"env": "Pendulum-v1", "lstm": True, "lstm_units": 64, "batch_size": 8},
         {"env": "CartPole-v1", "optimizer": "rmsprop", "batch_size": 8},
     ],
     ids=["pong", "two games", "efficient", "lstm", "rmsprop"],
@@ -199,7 +205,7 @@ def test_the_other_algorithms_learn(algorithm, settings):
         ({"network": "shallow"}, 1, 170),
         ({"network": "shallow", "deterministic": True}, 1, 170),
         ({}, 1, 180),
-        ({"algorithm": "r2d2", "warmup_steps": 200, "batch_size": 2}, 2, 1074),
+        ({"algorithm": "r2d2", "warmup_steps": 200, "envs_per_actor": 8}, 2, 1074),
     ],
     ids=["shallow", "deterministic", "smooth", "r2d2"],
 )
@@ -207,7 +213,8 @@ def test_the_cost_of_an_update(settings, most_waits, most_operations, monkeypatc
     from simulated_cuda import counts
 
     monkeypatch.setattr("impala.transport.host_weights._SECONDS_BETWEEN_COPIES", 0)
-    parts = Parts(game_name="pong", device="cuda", **settings)
+    sizes = {"envs_per_actor": 2, "batch_size": 2}
+    parts = Parts(game_name="pong", device="cuda", **sizes | settings)
     acting = parts.learner.acting_network or parts.network
     host = HostWeights(acting, exact="deterministic" in settings)
     chunks = [parts.chunk() for _ in range(8)]

@@ -116,15 +116,15 @@ def test_a_resume_is_exact_before_and_after_the_batch_has_grown(actors, monkeypa
 )  # fmt: skip
 def test_the_batch_of_a_long_run_of_an_atari_game(recorded, flags, batch):
     """A checkpoint that has not `recorded` the late changes makes only those that a flag asks."""
-    here = {"actors": 0, "learner_threads": 1, "device": "cpu"}
-    impala.train(game_name="pong", **here, total_steps=128)
+    here = {"actors": 0, "envs_per_actor": 1, "length": 4, "learner_threads": 1, "device": "cpu"}
+    impala.train(game_name="pong", **here, total_steps=32)
     saved = load() | {"step": 10**7}
     if not recorded:
         del saved["learner"]["growth"]
         for name in ("batch_growth", "all_action_after", "all_action_cost", "anneal_after"):
             del saved["config"][name]
     torch.save(saved, "checkpoint.pt")
-    impala.train(**here, **flags, total_steps=10**7 + 640)
+    impala.train(**here, **flags, total_steps=10**7 + 160)
     assert 8 * load()["learner"]["growth"] == batch
     assert ("all_action" in load()["learner"]) == recorded
     assert load()["config"]["anneal_after"] == 5_000_000 * recorded

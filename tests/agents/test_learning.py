@@ -55,7 +55,7 @@ def test_a_memory_task_needs_the_lstm():
     ("space", "best"),
     [
         (spaces.Box(np.float32([10, -4]), np.float32([20, 0])), [17, -3]),
-        (spaces.MultiDiscrete([3, 4], start=[-1, 5]), [1, 6]),
+        exhaustive(spaces.MultiDiscrete([3, 4], start=[-1, 5]), [1, 6]),
         exhaustive(spaces.MultiBinary(3), [1, 0, 1]),
     ],
 )
@@ -66,6 +66,7 @@ def test_other_action_spaces_find_the_best_action(space, best):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_acrobot_whose_goal_random_play_seldom_finds():
     result = impala.train(
         env="Acrobot-v1", actors=0, envs_per_actor=16, total_steps=60_000, target_score=-200

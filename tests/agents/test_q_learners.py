@@ -11,7 +11,15 @@ import torch
 
 import impala
 from benchmarks.watching import wait_for
-from helpers import Parts, assert_same_tensors, load, read_metrics, read_tensorboard, settings_for
+from helpers import (
+    Parts,
+    assert_same_tensors,
+    exhaustive,
+    load,
+    read_metrics,
+    read_tensorboard,
+    settings_for,
+)
 
 SMALL = {"env": "CartPole-v1", "actors": 0, "warmup_steps": 256, "logdir": "logs"}
 
@@ -57,6 +65,7 @@ def test_ape_x_learns_pixels_through_actors_and_names_the_epsilon_of_its_score(c
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_r2d2_solves_a_memory_task_that_ape_x_cannot():
     task = {"env": "toy_envs:Recall-v0", "total_steps": 12_000, "deterministic": True}
     impala.train(algorithm="r2d2", actors=2, lstm_units=64, **task)
@@ -65,7 +74,7 @@ def test_r2d2_solves_a_memory_task_that_ape_x_cannot():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["dqn", "ape_x", "r2d2"])
+@pytest.mark.parametrize("algorithm", ["dqn", exhaustive("ape_x"), "r2d2"])
 def test_a_deterministic_resume_equals_an_unbroken_run(algorithm):
     settings = {
         "algorithm": algorithm, "game_name": "breakout", "actors": 0, "deterministic": True,

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import DATA, Parts
+from helpers import DATA, Parts, exhaustive
 from impala.agents.contracts import ActorInfo
 from impala.agents.q.learner import replay_bytes
 from impala.agents.q.loss import td_errors
@@ -186,7 +186,9 @@ def test_the_actors_first_priorities_are_those_that_the_learner_would_give(algor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stack", "replaysize"), [(4, 150), (4, 2000), (1, 150), (3, 151)])
+@pytest.mark.parametrize(
+    ("stack", "replaysize"), [(4, 150), exhaustive(4, 2000), (1, 150), exhaustive(3, 151)]
+)
 def test_frame_stacks_are_rebuilt_exactly_after_wrap_around_and_lost_chunks(
     stack, replaysize, monkeypatch
 ):

@@ -70,7 +70,9 @@ def test_a_time_limit_bootstraps_from_the_final_observation(monkeypatch, end, ad
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", [exhaustive("CartPole-v1"), "Pendulum-v1", "toy_envs:Catch-v0"])
+@pytest.mark.parametrize(
+    "env", [exhaustive("CartPole-v1"), "Pendulum-v1", exhaustive("toy_envs:Catch-v0")]
+)
 def test_at_lr_0_the_learner_repeats_the_actors_log_probabilities(batches, env):
     sizes = {"env": env, "lstm": True, "envs_per_actor": 3, "length": 7, "batch_size": 4}
     # Some training first, so that the memory matters.

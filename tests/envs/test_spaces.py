@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impala
-from helpers import load
+from helpers import exhaustive, load
 from impala.envs.spaces import describe
 from toy_envs import AnySpaces
 
@@ -64,7 +64,8 @@ def leaves(action):
 @pytest.mark.parametrize(
     ("case", "lstm"),
     [(case, False) for case in CASES if case not in ("multi", "dict action", "nested")]
-    + [(case, True) for case in ("multi", "channels first", "dict action", "nested")],
+    + [(case, True) for case in ("multi", "dict action", "nested")]
+    + [exhaustive("channels first", True)],
 )
 def test_trains_acts_and_exports(cli, case, lstm):
     def make():

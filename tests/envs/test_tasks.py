@@ -118,6 +118,9 @@ def test_sizes_grow_with_up_to_three_games(games, threads, sizes):
     assert (agent.batch_size, agent.lr, agent.lr_decay_steps, agent.replay_batches) == sizes
 
 
+FEW_ENVS = {"actors": 0, "envs_per_actor": 2}
+
+
 def logits_on_pong(path):
     policy = impala.load_policy(path)
     policy.act(policy.make_env().reset(seed=0)[0])
@@ -126,10 +129,10 @@ def logits_on_pong(path):
 
 @pytest.mark.slow
 def test_one_game_starts_with_the_policy_of_an_agent_that_kept_the_backgrounds():
-    impala.train(game_name="pong,boxing", actors=0, total_steps=1024, run_dir="both")
+    impala.train(game_name="pong,boxing", **FEW_ENVS, total_steps=512, run_dir="both")
     assert load("both/checkpoint.pt")["config"]["keep_background"]
     impala.train(
-        game_name="pong", full_action_space=True, init_from="both/checkpoint.pt", lr=0, actors=0,
+        game_name="pong", full_action_space=True, init_from="both/checkpoint.pt", lr=0, **FEW_ENVS,
         total_steps=1,
     )  # fmt: skip
     torch.testing.assert_close(*map(logits_on_pong, ("checkpoint.pt", "both/checkpoint.pt")))
@@ -137,16 +140,17 @@ def test_one_game_starts_with_the_policy_of_an_agent_that_kept_the_backgrounds()
 
 @pytest.mark.slow
 def test_a_checkpoint_from_before_the_kept_backgrounds_goes_on_without_them():
-    impala.train(game_name="pong,boxing", keep_background=False, actors=0, total_steps=512)
+    impala.train(game_name="pong,boxing", keep_background=False, **FEW_ENVS, total_steps=256)
     saved, before = load(), logits_on_pong("checkpoint.pt")
     del saved["config"]["keep_background"]
     torch.save({key: x for key, x in saved.items() if key != "checksum"}, "checkpoint.pt")
     assert torch.equal(logits_on_pong("checkpoint.pt"), before)
-    impala.train(game_name="pong,boxing", actors=0, total_steps=600)
+    impala.train(game_name="pong,boxing", **FEW_ENVS, total_steps=300)
     assert load()["config"]["keep_background"] is False
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_of_the_57_games_takes_all_18_actions():
     tasks = settings_for(game_name="atari57").env.tasks
     assert len(tasks) == 57

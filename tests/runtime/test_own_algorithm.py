@@ -149,6 +149,7 @@ def test_it_trains_over_redis_with_a_host_that_allows_it(program, redis_server):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_trains_on_ray(monkeypatch):
     pytest.importorskip("ray")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -59,6 +59,7 @@ def test_killed_and_resumed_equals_unbroken(program):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_exact_resume_in_one_process():
     impala.train(**EXACT, actors=0, total_steps=900, save_path="unbroken.pt", logdir="unbroken")
     impala.train(**EXACT, actors=0, total_steps=400, logdir="logs")

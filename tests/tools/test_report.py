@@ -13,7 +13,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import DATA, ENVIRON, ROOT, settings_for
+from helpers import DATA, ENVIRON, ROOT, exhaustive, settings_for
 from impala.tools import plot, scores
 
 M = 1_000_000
@@ -154,7 +154,9 @@ def test_only_a_run_of_this_trainer_can_be_from_an_older_release(report, algorit
     assert {Path(x["runs"][0]).name: x["variant"] for x in report()["rows"]}["other"] == label
 
 
-@pytest.mark.parametrize("words", [["report", "runs"], ["sweep", "--help"], ["--version"]])
+@pytest.mark.parametrize(
+    "words", [["report", "runs"], exhaustive(["sweep", "--help"]), ["--version"]]
+)
 def test_a_reader_may_stop_reading_but_a_full_disk_is_an_error(words):
     write_run("one", {100: 1}, game_name="pong")
 
