@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import impala
-from helpers import ROOT, Parts, exhaustive, read_metrics
+from helpers import ROOT, Parts, read_metrics
 from toy_envs import Counter
 
 ENDS = [(1, "terminated"), (3, "truncated"), (4, "terminated"), (9, "truncated")]
@@ -101,12 +101,11 @@ def envpool_cartpole():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("score", "in_eval"), [(100, 50), exhaustive(475, 200)])
-def test_envpools_cartpole_is_learned(cli, score, in_eval):
-    result = impala.train(env=envpool_cartpole, actors=0, target_score=score, total_steps=400_000)
+def test_envpools_cartpole_is_solved(cli):
+    result = impala.train(env=envpool_cartpole, actors=0, target_score=475, total_steps=400_000)
     assert result.reason == "target_score"
     status, output, _ = cli("eval", "--episodes", 2, "--json")
-    assert status == 0 and json.loads(output)["mean"] > in_eval
+    assert status == 0 and json.loads(output)["mean"] > 200
 
 
 def test_gymnasiums_own_vectorised_cartpole_pays_one_for_every_step():
